@@ -1,0 +1,27 @@
+"""Build hook: a clone's top-level files and packages go into the wheel under one name."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+SOURCES = "train.py sample.py commands/*.py config/*.py data/*.py engine/**/*.py model/*.py"
+ROOTS = "(?:commands|data|engine|model|sample|train)"
+
+
+class MoveIntoPackage(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if version == "editable":  # briskgpt/__init__.py provides the names instead
+            return
+        self.staging = tempfile.TemporaryDirectory()
+        for path in (p for pattern in SOURCES.split() for p in Path(self.root).glob(pattern)):
+            name, code = path.relative_to(self.root), path.read_text(encoding="utf-8")
+            if re.search(rf"^\s*import {ROOTS}\b", code, flags=re.M):
+                raise ValueError(f"{name}: write `from model... import ...`, not `import model`")
+            code = re.sub(rf"^(\s*from )({ROOTS}[. ])", r"\1briskgpt.\2", code, flags=re.M)
+            copy = Path(self.staging.name, name)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(code, encoding="utf-8")
+            build_data["force_include"][str(copy)] = f"briskgpt/{name.as_posix()}"
