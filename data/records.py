@@ -1,0 +1,145 @@
+"""The records of JSONL, JSON, CSV and parquet files, with their field names in lower case."""
+
+import csv
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from briskgpt.errors import UserError
+
+Record = dict[str, Any]
+
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+MAX_JSON = 1 << 28  # characters: a .json file is parsed whole, in several times its size
+
+
+def format_of(path: Path) -> str:
+    """`.jsonl` for both a.jsonl and A.JSONL.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_text(path: Path, raw: IO[bytes], encoding: str) -> Iterator[IO[str]]:
+    """The text of an open file, with no byte-order mark and with "\\n" for every line end."""
+    try:
+        codec = "utf-8-sig" if "é".encode(encoding, "replace") == "é".encode() else encoding
+    except LookupError:
+        raise UserError(f"--encoding={encoding} is not known. Try utf-8 or cp1252.") from None
+    stream: Any = gzip.open(raw) if path.suffix.lower() == ".gz" else raw  # noqa: SIM115
+    try:
+        with io.TextIOWrapper(stream, encoding=codec) as text:
+            yield text
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). Save it as "
+            "UTF-8, or name its encoding: --encoding=cp1252 or --encoding=utf-16, for example."
+        ) from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
+
+
+def records_of(
+    path: Path, raw: IO[bytes], encoding: str, fields: Iterable[str] = ()
+) -> Iterator[tuple[str, Record]]:
+    """Each record, after its place for messages. `fields` are names that mark a CSV's header."""
+    if format_of(path) == ".parquet":
+        yield from named(f"{path}, row", enumerate(parquet_rows(path, raw), 1))
+        return
+    with open_text(path, raw, encoding) as text:
+        if format_of(path) in (".csv", ".tsv"):
+            yield from named(f"{path}, line", csv_rows(path, text, set(fields)))
+        elif format_of(path) == ".json":
+            yield from named(f"{path}, record", json_rows(path, text))
+        else:
+            yield from named(f"{path}, line", jsonl_rows(path, text))
+
+
+def named(place: str, rows: Iterable[tuple[int, Any]]) -> Iterator[tuple[str, Record]]:
+    for number, row in rows:
+        if isinstance(row, str):
+            row = {"text": row}
+        elif not isinstance(row, dict):
+            raise UserError(f'{place} {number} is {row!r:.40}. Make it like {{"text": "..."}}.')
+        yield f"{place} {number}", {name.strip().lower(): value for name, value in row.items()}
+
+
+def jsonl_rows(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", "too deep or too long")
+                raise UserError(
+                    f"{path}, line {number} is not valid JSON ({reason}): {line.strip()!r:.40}. "
+                    "Each line must be one whole record: fix or remove it."
+                ) from None
+
+
+def json_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, Any]]:
+    """A list of records, an object that holds one such list, one record, or a record a line."""
+    text = file.read(MAX_JSON)
+    try:
+        value = json.loads(text.strip() and text or "[]")
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data":  # JSONL under another name
+            return jsonl_rows(path, chain((text + file.readline()).split("\n"), file))
+        if len(text) == MAX_JSON:
+            raise UserError(f"{path} is over {MAX_JSON >> 20} MB. Save it as JSONL.") from None
+        raise UserError(f"{path} is not valid JSON ({error}). Fix it there.") from None
+    if isinstance(value, dict) and not {name.lower() for name in value} & {"text", "messages"}:
+        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        value = lists[0] if len(lists) == 1 else value
+    return enumerate(value if isinstance(value, list) else [value], 1)
+
+
+def csv_rows(path: Path, file: IO[str], fields: set[str]) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(2**31 - 1)
+    top = list(islice(file, 20))
+
+    def score(guess: tuple[int, str]) -> tuple[bool, bool, int, int]:
+        line, delimiter = guess
+        cells = [cell.strip(' "\n').lower() for cell in top[line].split(delimiter)]
+        return not fields.isdisjoint(cells), any(cells), -line, len(cells)
+
+    # The header is the first line with a known field, since spreadsheets put titles above it.
+    # "\x1f" wins when there is one column, whose commas are then only text.
+    guesses = [(line, delimiter) for line in range(len(top)) for delimiter in "\x1f,;\t|"]
+    skipped, delimiter = max(guesses, key=score, default=(0, ","))
+    rows = csv.reader(chain(top[skipped:], file), delimiter=delimiter, strict=True)
+    line = skipped + 1
+    try:
+        header = [name.strip(' "') for name in next(rows, [])]
+        line = skipped + rows.line_num + 1
+        for row in rows:
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
+            if any(cell.strip() for cell in row):
+                yield line, dict(zip(header, row + [""] * len(header), strict=False))
+            line = skipped + rows.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line} is not valid CSV ({error}). Put quotes around a cell that "
+            'holds a separator or a quote, and write a quote inside it as "".'
+        ) from None
+
+
+def parquet_rows(path: Path, raw: IO[bytes]) -> Iterator[Record]:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise UserError(f"Reading {path} needs a package: pip install pyarrow") from None
+    try:
+        # Small reads, or a whole row group is held in memory.
+        file = parquet.ParquetFile(raw, pre_buffer=False, buffer_size=1 << 20)
+        for batch in file.iter_batches(batch_size=256, use_threads=False):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f"{path} is not a whole parquet file ({error}). Copy it again.") from None

@@ -1,0 +1,13 @@
+"""Tiny Shakespeare in GPT-2's tokens. An input.txt in this folder is used if it is there."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    here = Path(__file__).resolve().parent
+    sys.path[0] = str(here.parents[1])  # the clone, which need not be installed
+
+    from briskgpt.errors import run
+    from commands.prepare import main
+
+    run(main, ["shakespeare", f"--out={here}", "--overwrite=True", *sys.argv[1:]])

@@ -1,0 +1,73 @@
+"""What `--dataset` may name, and how each becomes token files."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from briskgpt.errors import UserError, notice
+from data.chat import TEMPLATE
+from data.documents import Reader
+from data.files import find_files
+from data.named import LARGE, SMALL, TOKENIZERS, prepare_named
+from data.prepare import locked, prepare_files, summary
+from data.tokenizer import Tokenizer, load_tokenizer
+from data.tokens import FORMAT, Dataset, open_folder, open_tokens, token_files
+
+
+def open_dataset(
+    name: str,
+    tokenizer: Tokenizer | None = None,
+    *,
+    encoding: str = "utf-8",
+    field: str = "",
+    val_fraction: float = 0.1,
+) -> Dataset:
+    """Open a name under data/, token files, or raw files, which are prepared on first use.
+
+    `tokenizer` is the model's: raw files are prepared with it, and token files must match it.
+    """
+    home, given = Path("data", name), Path(os.path.expanduser(name))
+    for folder in home, given:
+        if token_files(folder, "train"):
+            return open_folder(folder, tokenizer)
+    if name in SMALL and not given.exists():
+        with locked(home):
+            if not token_files(home, "train"):  # or another process did it while this one waited
+                own = None if name in TOKENIZERS else load_tokenizer("gpt2")
+                prepare_named(name, home, own)
+                notice(summary(home))
+        return open_folder(home, tokenizer)
+    if name and not given.exists():
+        if name in LARGE:
+            raise UserError(
+                f"{home} is not prepared, and it is a large download. Run `briskgpt prepare "
+                f"{name}` first, or choose another --dataset: a file, a folder or {SMALL[0]}."
+            )
+        if (home / "prepare.py").exists():
+            raise UserError(f"{home} has no train.bin. Run `python {home / 'prepare.py'}` first.")
+        name = str(home) if home.exists() else name
+    if name.endswith(".bin"):
+        files = find_files(name, Reader().skipped)
+        val = [p for p in files if val_fraction == 1 or p in token_files(p.parent, "val")]
+        return open_tokens([path for path in files if path not in val], val, tokenizer)
+    tokenizer = tokenizer or load_tokenizer("gpt2")
+    return open_folder(cached(name, Reader(encoding, field), tokenizer, val_fraction), tokenizer)
+
+
+def cached(source: str, reader: Reader, tokenizer: Tokenizer, val_fraction: float) -> Path:
+    """A prepared folder that is named for all that decides its tokens, so it is never stale."""
+    files = reader.find([source])
+    settings = [FORMAT, TEMPLATE, tokenizer.to_dict(), reader.encoding, reader.field]
+    digest = hashlib.sha256(json.dumps([*settings, float(val_fraction)]).encode())
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+    cache = Path(os.environ.get("BRISKGPT_CACHE") or "~/.cache/briskgpt").expanduser()
+    out = cache / "data" / digest.hexdigest()[:24]
+    if not token_files(out, "train"):
+        with locked(out):
+            if not token_files(out, "train"):
+                prepare_files(out, files, reader, tokenizer, val_fraction)
+    notice(summary(out, source))
+    return out

@@ -1,0 +1,101 @@
+"""Hugging Face's tokenizer files, as plain JSON. Nothing here needs the `tokenizers` package."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from briskgpt.errors import UserError
+from briskgpt.hub import SHORT_NAMES, find_file
+
+Spec = dict[str, Any]  # what a tokenizer.json holds
+
+EOT_TEXT = "<|endoftext|>"
+GPT2_SOURCES = {*SHORT_NAMES, *SHORT_NAMES.values()}
+GPT2_SHA256 = "9e52e2d09323136cf31fca11e3a80463fe013e9ccfa1c04ac36c8bb825af904d"  # see is_gpt2
+
+# Byte-level vocabularies spell each byte as a visible letter: a space is "Ġ".
+_HIDDEN = [b for b in range(256) if not chr(b).isprintable() or b == ord(" ")]
+LETTERS = [chr(256 + _HIDDEN.index(b)) if b in _HIDDEN else chr(b) for b in range(256)]
+_BYTES = {ord(letter): b for b, letter in enumerate(LETTERS)}
+
+
+def spelled_bytes(token: str) -> bytes:
+    return token.translate(_BYTES).encode("latin-1")
+
+
+def make_spec(tokens: list[str], merges: list[str], special: list[str], byte_level: bool) -> Spec:
+    """A byte-pair tokenizer. With no merges, each token stands for itself."""
+    vocab = {token: i for i, token in enumerate(tokens)}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": vocab[t], "content": t, "special": True, **flags} for t in special],
+        "normalizer": None,
+        "pre_tokenizer": step if byte_level else None,
+        "post_processor": None,
+        "decoder": step if byte_level else {"type": "Fuse"},
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }
+
+
+def tokens_of(spec: Spec) -> list[str]:
+    """Every token's spelling, in the order of their ids."""
+    vocab = spec["model"]["vocab"]  # a Unigram model has a list of [token, score]
+    pairs = vocab.items() if isinstance(vocab, dict) else ((t[0], i) for i, t in enumerate(vocab))
+    by_id = {i: token for token, i in pairs}
+    by_id |= {added["id"]: added["content"] for added in spec.get("added_tokens", [])}
+    return [by_id.get(i, "") for i in range(max(by_id) + 1)]
+
+
+def merges_of(spec: Spec) -> list[str]:
+    return [m if isinstance(m, str) else " ".join(m) for m in spec["model"].get("merges", [])]
+
+
+def is_gpt2(spec: Spec) -> bool:
+    first = spec.get("pre_tokenizer") or {}
+    if first.get("type") != "ByteLevel" or first.get("add_prefix_space") or spec.get("normalizer"):
+        return False
+    spelling = "\n".join(tokens_of(spec) + merges_of(spec))
+    return hashlib.sha256(spelling.encode()).hexdigest() == GPT2_SHA256
+
+
+def read_json(source: str, name: str) -> Any:
+    """File `name` of a folder or hub repository, parsed, or None if there is no such file."""
+    path = find_file(source, name)
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig")) if path else None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Copy or make it again.") from None
+
+
+def read_spec(source: str) -> Spec | None:
+    # GPT-2's own repositories hold both forms, and the older one is quicker to read.
+    own = source in GPT2_SOURCES and not Path(source).is_dir()
+    if not own and (spec := read_json(source, "tokenizer.json")):
+        return spec
+    vocab = read_json(source, "vocab.json")
+    if not vocab or not (merges := find_file(source, "merges.txt")):
+        return None
+    added = {} if own else read_json(source, "added_tokens.json") or {}
+    vocab |= added
+    lines = merges.read_text(encoding="utf-8").splitlines()
+    pairs = [line for line in lines if line and not line.startswith("#version")]
+    special = [token for token in {EOT_TEXT: 0} | added if token in vocab]
+    return make_spec(sorted(vocab, key=vocab.get), pairs, special, byte_level=True)
+
+
+def write_spec(folder: Path, spec: Spec, eot: int | None, gpt2: bool) -> None:
+    config: dict[str, Any] = {
+        "tokenizer_class": "GPT2Tokenizer" if gpt2 else "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "eos_token": None if eot is None else tokens_of(spec)[eot],
+    }
+    files = {"tokenizer.json": json.dumps(spec), "tokenizer_config.json": json.dumps(config)}
+    if gpt2:  # older tools read only these two
+        files["vocab.json"] = json.dumps(spec["model"]["vocab"])
+        files["merges.txt"] = "\n".join(["#version: 0.2", *merges_of(spec), ""])
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8", newline="\n")
