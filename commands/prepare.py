@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import NoReturn
 
-from briskgpt.errors import UserError
+from briskgpt.errors import UserError, notice
 from data.documents import Reader
 from data.named import LARGE, SMALL, TOKENIZERS, prepare_named
 from data.prepare import OUTPUTS, locked, prepare_files, summary
@@ -51,7 +51,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def main(argv: list[str]) -> None:
     args = parse(argv)
     first = args.sources[0]
-    is_named = len(args.sources) == 1 and first in SMALL + LARGE and not Path(first).is_file()
+    is_named = len(args.sources) == 1 and first in SMALL + LARGE
     if args.out is None and not is_named:
         raise UserError("Say where the token files go, as in --out=data/mine.")
     out = (args.out or Path("data", first)).expanduser()
@@ -66,12 +66,13 @@ def main(argv: list[str]) -> None:
         choice = str(Path(choice).parent)
     tokenizer = None if choice == "char" else load_tokenizer(choice)
     if is_named:
+        if Path(first).exists() and Path(first).resolve() != out.resolve():
+            notice(f"{first} is the named set; for the files here, write ./{first}")
         with locked(out):
             prepare_named(first, out, tokenizer, args.val_fraction, args.seed)
     else:
         reader = Reader(args.encoding, args.field, args.separator)
-        own = {out.resolve() / name for name in OUTPUTS}  # `out` may be among the sources
-        files = [path for path in reader.find(args.sources) if path.resolve() not in own]
+        files = reader.find(args.sources)
         val_fraction = 0.1 if args.val_fraction is None else args.val_fraction
         with locked(out):
             prepare_files(out, files, reader, tokenizer, val_fraction, args.seed)

@@ -25,13 +25,13 @@ class Batches:
         needed = 2 if self.epochs else block_size + 1  # an epoch pads its last window
         if len(split) < needed:
             raise UserError(
-                f"{split.path} has {len(split):,} tokens, but block_size={block_size} needs "
+                f"{split.name} has {len(split):,} tokens, but block_size={block_size} needs "
                 f"{needed:,}. Add more text or lower --block_size."
             )
         n_windows = -(-(len(split) - 1) // block_size)  # rounded up; token 0 is never a target
         self.rows_per_epoch = len(self.packing.rows) if self.packing else n_windows
         self.cut = self.packing.cut if self.packing else 0  # answers cut off by the window
-        self._shuffled = (-1, np.empty(0))  # the latest epoch, and its order
+        self._shuffled: dict[int, np.ndarray] = {}  # only the latest epoch is kept
 
     def rows(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Rows number first to first + count - 1 of the stream: x and y, each (count, T)."""
@@ -49,11 +49,11 @@ class Batches:
 
     def order(self, epoch: int) -> np.ndarray:
         """The order in which this epoch reads its rows."""
-        if self._shuffled[0] != epoch:
+        if epoch not in self._shuffled:
             # Raw draws are the one thing that NumPy promises not to change between versions.
             draws = np.random.PCG64([self.seed, epoch]).random_raw(self.rows_per_epoch)
-            self._shuffled = (epoch, np.argsort(draws))
-        return self._shuffled[1]
+            self._shuffled = {epoch: np.argsort(draws)}
+        return self._shuffled[epoch]
 
 
 def eval_rows(

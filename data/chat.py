@@ -42,8 +42,9 @@ def turns_of(record: dict[str, Any], field: str, where: str) -> list[tuple[str, 
         if answers and asks in record and answers in record:
             extra = [] if field or asks != "instruction" else ["input", "context"]
             parts = [as_text(record.get(name), where).strip() for name in [asks, *extra]]
+            question = "\n\n".join(filter(None, parts))
             answer = as_text(record[answers], where).strip()
-            return [("\n\n".join(filter(None, parts)), answer)] if answer else []
+            return [(question, answer)] if question and answer else []
     return None
 
 

@@ -53,14 +53,14 @@ class Reader:
     def __post_init__(self) -> None:
         self.field = ",".join(name.strip() for name in self.field.lower().split(","))
         self.skipped: Skipped = defaultdict(list)
-        self.empty: Counter[str] = Counter()  # records with no text, by file
-        self.sizes: dict[Path, int] = {}
-        self.done: dict[Path, int] = {}  # bytes, for the progress bar
+        self.empty: Counter[Path] = Counter()  # records with no text, by file
+        self.starts: dict[Path, int] = {}  # the bytes before each file, for the progress bar
+        self.total = 0
         self.current: tuple[Path, IO[bytes]] | None = None
 
     def find(self, sources: Iterable[str]) -> list[Path]:
         """The files to read. One that the user names is never skipped: it is read or refused."""
-        files = []
+        files: dict[Path, Path] = {}  # sources may overlap
         for source in sources:
             found = find_files(source, self.skipped)
             named = len(found) == 1 and found[0].name == Path(source).name
@@ -68,19 +68,24 @@ class Reader:
             if not kept:
                 why = "; ".join(f"{names[0]}: {why}" for why, names in self.skipped.items())
                 raise UserError(f"{source} has no text to read ({why or 'no files'}). Add some.")
-            files += kept
-        self.sizes |= {path: path.stat().st_size for path in files}
-        return list({path.absolute(): path for path in files}.values())
+            files |= {path.absolute(): path for path in kept}
+        for path in files.values():
+            self.starts[path], self.total = self.total, self.total + path.stat().st_size
+        return list(files.values())
 
     def wanted(self, path: Path) -> bool:
         if is_binary(path) and not re.search("16|32", self.encoding):
             self.skipped["not text"].append(path.name)
             return False
         if format_of(path) in (".json", ".csv", ".tsv"):  # among code, these are seldom prose
-            with path.open("rb") as raw:
-                _, first = next(records_of(path, raw, self.encoding, self.fields()), ("", None))
-            if first is not None and self.fields().isdisjoint(first):
-                self.skipped["no text field, see --field"].append(path.name)
+            try:
+                _, first = next(self.records(path), ("", {}))
+            except UserError as error:
+                if isinstance(error.__context__, UnicodeError):
+                    raise
+                first = {}
+            if self.fields().isdisjoint(first):
+                self.skipped["not records with a text field; see --field"].append(path.name)
                 return False
         return True
 
@@ -90,31 +95,32 @@ class Reader:
 
     def progress(self) -> float:
         """The share of the files' bytes that has been read."""
-        if self.current and not self.current[1].closed:
-            self.done[self.current[0]] = self.current[1].tell()
-        return sum(self.done.values()) / max(sum(self.sizes.values()), 1)
+        if self.current is None or self.current[1].closed:
+            return 1.0
+        path, raw = self.current
+        return (self.starts[path] + raw.tell()) / self.total
 
     def blocks(self, path: Path) -> Iterator[str]:
         with path.open("rb") as raw, open_text(path, raw, self.encoding) as text:
             self.current = path, raw
-            if "\0" in (first := text.read(BLOCK))[:64] or path.suffix.lower() == ".pdf":
+            first = text.read(BLOCK)
+            # Read as UTF-8, UTF-16 with no mark has a zero after each letter, and raises no error.
+            if first.count("\0") > len(first) / 4 or path.suffix.lower() == ".pdf":
                 raise UserError(
                     f"{path} is not {self.encoding} text. Save it as plain text in UTF-8, or name "
                     "its encoding: --encoding=utf-16-le, for example."
                 )
             yield first
             yield from iter(lambda: text.read(BLOCK), "")
-        self.done[path] = self.sizes.get(path, 0)
 
     def records(self, path: Path) -> Iterator[tuple[str, Record]]:
         with path.open("rb") as raw:
             self.current = path, raw
             yield from records_of(path, raw, self.encoding, self.fields())
-        self.done[path] = self.sizes.get(path, 0)
 
     def documents(self, paths: Iterable[Path]) -> Iterator[Piece]:
         for path in paths:
-            self.empty[str(path)] = 0
+            self.empty.pop(path, 0)  # a character tokenizer reads everything twice
             if format_of(path) in FORMATS:
                 each = (self.record_pieces(record, where) for where, record in self.records(path))
             elif self.separator:
@@ -126,7 +132,7 @@ class Reader:
                 for piece in pieces:
                     yield piece
                 if piece is None:
-                    self.empty[str(path)] += 1
+                    self.empty[path] += 1
 
     def record_pieces(self, record: Record, where: str) -> Iterable[Piece]:
         if (turns := turns_of(record, self.field, where)) is not None:

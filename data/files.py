@@ -20,6 +20,8 @@ BINARY = (".bin", ".pdf", ".pkl", ".mask")  # these need not have a zero byte ne
 
 def find_files(source: str, skipped: Skipped) -> list[Path]:
     """The files of one source, in a fixed order."""
+    if not source:
+        raise UserError("The data set's name is empty. Name a file, a folder or a data set.")
     if source.startswith("hf:"):
         return hub_files(source)
     path = Path(os.path.expanduser(source))
@@ -27,12 +29,13 @@ def find_files(source: str, skipped: Skipped) -> list[Path]:
         return [path]
     matches = [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path), recursive=True)))
     files = [f for match in matches for f in (walk(match, skipped) if match.is_dir() else [match])]
-    if not source or not (files or path.is_dir()):
+    files = [file for file in files if file.is_file()]  # not a pipe: files are read more than once
+    if not (files or path.is_dir()):
         raise UserError(
             f"No file or folder matches {source!r}, and it is not a data set under data/. Check "
             "the spelling; a data set on the hub is written hf:OWNER/NAME."
         )
-    return list(dict.fromkeys(files))
+    return files
 
 
 def walk(folder: Path, skipped: Skipped) -> Iterator[Path]:

@@ -35,9 +35,15 @@ def locked(out: Path) -> Iterator[None]:
     """Make the folder `out`, and wait until no other process is preparing it."""
     from filelock import FileLock
 
+    is_new = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out / ".lock"):
-        yield
+    try:
+        with FileLock(out / ".lock"):
+            yield
+    except UserError:
+        if is_new and all(path.name == ".lock" for path in out.glob("*")):  # leave nothing
+            shutil.rmtree(out, ignore_errors=True)
+        raise
 
 
 @contextmanager
@@ -106,7 +112,7 @@ def prepare(
         for name, pieces in splits.items():
             write_split(stage / f"{name}.bin", encode_all(pieces, tokenizer, counts, show), counts)
         if not counts["visible"]:
-            source = next(iter(reader.sizes), out)
+            source = next(iter(reader.starts), out)
             raise UserError(f"{source} has no text: it is empty or blank. Name a source that has.")
         answers_only = counts["examples"] == counts["documents"] > 0
         if "val" not in splits:
@@ -125,11 +131,15 @@ def dtype_of(tokenizer: Tokenizer) -> np.dtype:
     return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def encode_all(
     pieces: Iterable[Piece], tokenizer: Tokenizer, counts: Counter[str], show: Callable[[], None]
 ) -> Iterator[Encoded]:
     """Encode batches in order, with only a few in memory. Tokenizers let other threads run."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = count_cores()
     with ThreadPoolExecutor(cores) as pool:
         running: deque[Future[Encoded]] = deque()
         batch, size = [], 0
@@ -225,8 +235,10 @@ def notes_on(reader: Reader, counts: Counter[str]) -> list[str]:
         for why, names in reader.skipped.items()
     ]
     if empty := reader.empty.total():
-        most = Path(reader.empty.most_common(1)[0][0]).name
-        notes.append(f"skipped {empty:,} (no text or no answer), most of them in {most}")
+        most = reader.empty.most_common(1)[0][0].name
+        notes.append(
+            f"skipped {empty:,} (a blank text, question or answer), most of them in {most}"
+        )
     if counts["markers"]:
         notes.append(
             f"{EOT_TEXT} occurs {counts['markers']:,} times and is kept as ordinary text; to end "

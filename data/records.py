@@ -54,10 +54,8 @@ def records_of(
     with open_text(path, raw, encoding) as text:
         if format_of(path) in (".csv", ".tsv"):
             yield from named(f"{path}, line", csv_rows(path, text, set(fields)))
-        elif format_of(path) == ".json":
-            yield from named(f"{path}, record", json_rows(path, text))
         else:
-            yield from named(f"{path}, line", jsonl_rows(path, text))
+            yield from json_records(path, text)
 
 
 def named(place: str, rows: Iterable[tuple[int, Any]]) -> Iterator[tuple[str, Record]]:
@@ -82,21 +80,26 @@ def jsonl_rows(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
                 ) from None
 
 
-def json_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, Any]]:
-    """A list of records, an object that holds one such list, one record, or a record a line."""
-    text = file.read(MAX_JSON)
-    try:
-        value = json.loads(text.strip() and text or "[]")
-    except (ValueError, RecursionError) as error:
-        if getattr(error, "msg", "") == "Extra data":  # JSONL under another name
-            return jsonl_rows(path, chain((text + file.readline()).split("\n"), file))
-        if len(text) == MAX_JSON:
-            raise UserError(f"{path} is over {MAX_JSON >> 20} MB. Save it as JSONL.") from None
-        raise UserError(f"{path} is not valid JSON ({error}). Fix it there.") from None
+def json_records(path: Path, file: IO[str]) -> Iterator[tuple[str, Record]]:
+    """A record a line, a list of records, an object that holds one such list, or one record."""
+    text = file.read(1)
+    is_lines = text != "[" and format_of(path) != ".json"
+    if not is_lines:
+        text += file.read(MAX_JSON)
+        try:
+            value = json.loads(text) if text.strip() else []
+        except (ValueError, RecursionError) as error:
+            if not (is_lines := getattr(error, "msg", "") == "Extra data"):  # JSONL, misnamed
+                fault = f"is not valid JSON ({error}). Fix it there"
+                too_long = f"is over {MAX_JSON >> 20} MB. Save it as JSONL"
+                raise UserError(f"{path} {too_long if len(text) > MAX_JSON else fault}.") from None
+    if is_lines:
+        lines = chain(io.StringIO(text + file.readline()), file)
+        return named(f"{path}, line", jsonl_rows(path, lines))
     if isinstance(value, dict) and not {name.lower() for name in value} & {"text", "messages"}:
         lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
         value = lists[0] if len(lists) == 1 else value
-    return enumerate(value if isinstance(value, list) else [value], 1)
+    return named(f"{path}, record", enumerate(value if isinstance(value, list) else [value], 1))
 
 
 def csv_rows(path: Path, file: IO[str], fields: set[str]) -> Iterator[tuple[int, Any]]:
@@ -112,7 +115,9 @@ def csv_rows(path: Path, file: IO[str], fields: set[str]) -> Iterator[tuple[int,
     # "\x1f" wins when there is one column, whose commas are then only text.
     guesses = [(line, delimiter) for line in range(len(top)) for delimiter in "\x1f,;\t|"]
     skipped, delimiter = max(guesses, key=score, default=(0, ","))
-    rows = csv.reader(chain(top[skipped:], file), delimiter=delimiter, strict=True)
+    spaced = bool(top) and f"{delimiter} " in top[skipped]  # as in "id, text"
+    lines = chain(top[skipped:], file)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = skipped + 1
     try:
         header = [name.strip(' "') for name in next(rows, [])]

@@ -1,5 +1,6 @@
 """What `--dataset` may name, and how each becomes token files."""
 
+import difflib
 import hashlib
 import json
 import os
@@ -11,6 +12,7 @@ from data.documents import Reader
 from data.files import find_files
 from data.named import LARGE, SMALL, TOKENIZERS, prepare_named
 from data.prepare import locked, prepare_files, summary
+from data.records import format_of
 from data.tokenizer import Tokenizer, load_tokenizer
 from data.tokens import FORMAT, Dataset, open_folder, open_tokens, token_files
 
@@ -46,13 +48,20 @@ def open_dataset(
             )
         if (home / "prepare.py").exists():
             raise UserError(f"{home} has no train.bin. Run `python {home / 'prepare.py'}` first.")
-        name = str(home) if home.exists() else name
+        known = {*SMALL, *LARGE, *(path.parent.name for path in Path("data").glob("*/train.bin"))}
+        if home.exists():
+            name = str(home)
+        elif name.isidentifier() and (close := difflib.get_close_matches(name, known, n=1)):
+            raise UserError(f"{name!r} is not a file, folder or data set. Did you mean {close[0]}?")
     if name.endswith(".bin"):
         files = find_files(name, Reader().skipped)
         val = [p for p in files if val_fraction == 1 or p in token_files(p.parent, "val")]
         return open_tokens([path for path in files if path not in val], val, tokenizer)
     tokenizer = tokenizer or load_tokenizer("gpt2")
-    return open_folder(cached(name, Reader(encoding, field), tokenizer, val_fraction), tokenizer)
+    dataset = open_folder(cached(name, Reader(encoding, field), tokenizer, val_fraction), tokenizer)
+    dataset.train.name = f"The training part of {name}"
+    dataset.val.name = f"The validation part of {name}"
+    return dataset
 
 
 def cached(source: str, reader: Reader, tokenizer: Tokenizer, val_fraction: float) -> Path:
@@ -62,7 +71,9 @@ def cached(source: str, reader: Reader, tokenizer: Tokenizer, val_fraction: floa
     digest = hashlib.sha256(json.dumps([*settings, float(val_fraction)]).encode())
     for path in files:
         with path.open("rb") as file:
-            digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+            digest.update(
+                os.fsencode(format_of(path)) + hashlib.file_digest(file, "sha256").digest()
+            )
     cache = Path(os.environ.get("BRISKGPT_CACHE") or "~/.cache/briskgpt").expanduser()
     out = cache / "data" / digest.hexdigest()[:24]
     if not token_files(out, "train"):

@@ -27,6 +27,7 @@ class Split:
 
     def __init__(self, path: Path, files: list[Path], vocab_size: int, dtype: str | None) -> None:
         self.path = path  # the first file, or where it would be
+        self.name = str(path)  # what messages call it
         self.paths, self.vocab_size = files, vocab_size
         self.shards = [map_tokens(file, dtype) for file in files]
         self.offsets = [0, *accumulate(map(len, self.shards))]

@@ -1,0 +1,63 @@
+import json
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from data.batches import Batches, eval_rows
+from data.chat import format_prompt
+from data.packing import pack
+from data.sources import open_dataset
+from data.tokenizer import load_tokenizer
+
+BYTE = load_tokenizer("byte")
+
+
+def answered(tmp_path, pairs):
+    lines = [json.dumps({"prompt": question, "completion": answer}) for question, answer in pairs]
+    (tmp_path / "qa.jsonl").write_text("\n".join(lines))
+    return open_dataset(str(tmp_path / "qa.jsonl"), BYTE, val_fraction=0)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 30), max_size=60))
+def test_every_example_is_in_one_row_that_it_fits(lengths):
+    spans = [(100 * i, 100 * i + n) for i, n in enumerate(lengths)]
+    rows = pack(spans, 30)
+    assert sorted(span for row in rows for span in row) == spans
+    assert all(0 < sum(b - a for a, b in row) <= 30 for row in rows)
+
+
+def test_rows_are_nearly_full_where_longest_first_would_waste_a_tenth():
+    lengths = random.Random(0).choices(range(30, 70), k=3000)
+    rows = pack([(0, n) for n in lengths], 257)
+    assert sum(lengths) / (257 * len(rows)) > 0.99
+
+
+def test_only_answers_and_their_end_are_targets(tmp_path):
+    pairs = [(f"q{i}", "a" * i + "!") for i in range(20)]
+    dataset = answered(tmp_path, pairs)
+    batches = Batches(dataset.train, 128, seed=0, epochs=False)
+
+    x, y = batches.rows(0, batches.rows_per_epoch)
+
+    answers = BYTE.decode(y[y >= 0]).split("<|endoftext|>")[:-1]
+    assert sorted(answers) == sorted(answer for _, answer in pairs)
+    assert (x[:, 1:] == y[:, :-1])[y[:, :-1] >= 0].all()
+    for question, answer in pairs:
+        assert any(format_prompt(dataset.template, question) + answer in BYTE.decode(r) for r in x)
+    assert batches.cut == 0 and batches.rows_per_epoch < len(pairs) / 2
+    assert sorted(eval_rows(dataset.train, 128)[1].tolist()) == sorted(y.tolist())
+    assert eval_rows(dataset.val, 128)[0].shape == (0, 128)
+
+
+def test_what_outgrows_the_window_is_counted_and_no_answer_token_is_lost(tmp_path):
+    dataset = answered(tmp_path, [("q" * 500, "yes"), ("why", "b" * 200), ("fits", "c")])
+    batches = Batches(dataset.train, 48, seed=0, epochs=True)
+
+    x, y = batches.rows(0, batches.rows_per_epoch)
+
+    assert batches.cut == 2
+    assert sorted(y[y >= 0]) == sorted([*b"yes", *b"b" * 200, *b"c", 255, 255, 255])
+    assert (y >= 0).any(axis=1).all()  # no row is all question
+    assert any(BYTE.decode(row).endswith("qqq\n\n### Answer:\nyes") for row in x)

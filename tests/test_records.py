@@ -1,0 +1,116 @@
+import contextlib
+import csv
+import gzip
+import io
+import json
+import sys
+
+import pyarrow
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from briskgpt.errors import UserError
+from data.documents import Reader, read_records
+
+TEXTS = ["Café, then; tea", 'She said "no".\nTwice.']
+RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+QUOTED = '"She said ""no"".\nTwice."'
+quick = settings(max_examples=100, derandomize=True, deadline=None)
+
+
+def texts_of(path, **options):
+    reader = Reader(**options)
+    return [text for text, _ in reader.documents(reader.find([str(path)]))]
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl", JSONL),
+        ("a.jsonl", "\n" + JSONL.replace("}\n", "}\n  \n").replace('"text"', '" TEXT"')),
+        ("a.jsonl", json.dumps(RECORDS, indent=1)),
+        ("a.json", JSONL),
+        ("a.json", json.dumps(RECORDS)),
+        ("a.json", json.dumps({"version": 1, "data": RECORDS})),
+        ("a.JSON", json.dumps(TEXTS).replace("\\n", "\\r\\n")),
+        ("a.csv", f'id,text\n0,"{TEXTS[0]}"\n1,{QUOTED}\n'),
+        ("a.csv", f'\nID;Text;\n\n0;"{TEXTS[0]}";\n;;\n1;{QUOTED}'),
+        ("a.csv", f'sep=,\nExport, May\nid, text\n0, "{TEXTS[0]}"\n1, {QUOTED}\n'),
+        ("a.csv", f"text\n{TEXTS[0]}\n{QUOTED}\n"),
+        ("a.tsv", f"id\ttext\n0\t{TEXTS[0]}\n1\t{QUOTED}\n"),
+    ],
+)
+def test_every_way_of_saving_gives_the_same_text(name, content, tmp_path):
+    windows = ("\ufeff" + content.replace("\n", "\r\n")).encode()
+    for suffix, data in ("", content.encode()), ("", windows), (".gz", gzip.compress(windows)):
+        (tmp_path / (name + suffix)).write_bytes(data)
+        assert texts_of(tmp_path / (name + suffix)) == TEXTS
+
+
+def test_parquet_records_keep_their_lists(tmp_path, monkeypatch):
+    rows = [{"Ctx": "A man", "endings": ["sits", "flies"], "label": "0"}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "a.parquet")
+
+    assert list(read_records(str(path))) == [
+        {"ctx": "A man", "endings": ["sits", "flies"], "label": "0"}
+    ]
+    assert texts_of(path, field="CTX") == ["A man"]
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(UserError, match="pip install pyarrow"):
+        texts_of(path)
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.jsonl", b'\n{"text": "a"}\n{"text": \n', "a.jsonl, line 3 is not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"id": 1, "Tale": 2}', r"line 2 .*\['id', 'tale'\].*--field"),
+        ("a.jsonl", b'{"text": ["a"]}', "line 1 holds .* not text"),
+        ("a.jsonl", b"7", "line 1 is 7"),
+        ("a.json", b'[{"text": "a"},\n]', "a.json is not valid JSON .*line"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,a,b\n', "a.csv, line 4 .* 3 cells"),
+        ("a.csv", b'id,text\n1,"open\n2,b\n', "a.csv, line 2 is not valid CSV"),
+        ("a.csv", b"id;tale\n1;a\n", r"line 2 .*\['id', 'tale'\]"),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), "a.csv is not utf-8 .*--encoding"),
+        ("a.txt", "text".encode("utf-16-le"), "a.txt is not utf-8 .*--encoding"),
+        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "not a whole gzip file"),
+        ("a.parquet", b"PAR1", "not a whole parquet file"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        texts_of(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "UTF8"])
+def test_another_encoding_is_read_when_it_is_named(encoding, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(JSONL.encode(encoding))
+    assert texts_of(tmp_path / "a.jsonl", encoding=encoding) == TEXTS
+    with pytest.raises(UserError, match="--encoding=klingon"):
+        texts_of(tmp_path / "a.jsonl", encoding="klingon")
+
+
+@quick
+@given(st.lists(st.text('ab ,;"\t\n|é'), max_size=5), st.sampled_from(",;\t|"))
+def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, texts, delimiter):
+    csv.writer(out := io.StringIO(), delimiter=delimiter).writerows(
+        [("id", "text"), *enumerate(texts)]
+    )
+    (path := tmp_path_factory.getbasetemp() / "written.csv").write_bytes(out.getvalue().encode())
+    assert texts_of(path) == [text for text in texts if text.strip()]
+
+
+bits = ['{"text":', '{"messages":', '"a"', "text", "null", *'{}[],;"\n\r\0 1', "\xff"]
+
+
+@quick
+@given(st.lists(st.sampled_from(bits), max_size=12))
+def test_any_bytes_are_read_or_refused_in_one_line(tmp_path_factory, parts):
+    for name in "any.json", "any.jsonl", "any.csv", "any.txt", "any.txt.gz":
+        (path := tmp_path_factory.getbasetemp() / name).write_bytes("".join(parts).encode("latin1"))
+        with contextlib.suppress(UserError):
+            assert all(text.strip() for text in texts_of(path))
