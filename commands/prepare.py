@@ -7,7 +7,8 @@ from typing import NoReturn
 from briskgpt.errors import UserError, notice
 from data.documents import Reader
 from data.named import LARGE, SMALL, TOKENIZERS, prepare_named
-from data.prepare import OUTPUTS, locked, prepare_files, summary
+from data.prepare import OUTPUTS, locked, prepare_files
+from data.summary import summary
 from data.tokenizer import load_tokenizer
 from data.tokens import read_meta
 
@@ -55,6 +56,8 @@ def main(argv: list[str]) -> None:
     if args.out is None and not is_named:
         raise UserError("Say where the token files go, as in --out=data/mine.")
     out = (args.out or Path("data", first)).expanduser()
+    if out.is_file():
+        raise UserError(f"--out={out} is a file. Name a folder.")
     there = [name for name in OUTPUTS if (out / name).exists()]
     if there and args.overwrite != "true" and "checksum" not in read_meta(out):
         raise UserError(

@@ -81,8 +81,8 @@ class Reader:
             try:
                 _, first = next(self.records(path), ("", {}))
             except UserError as error:
-                if isinstance(error.__context__, UnicodeError):
-                    raise
+                if isinstance(error.__context__, UnicodeError) or path.stat().st_size > 1 << 20:
+                    raise  # that is damaged data, not a program's settings
                 first = {}
             if self.fields().isdisjoint(first):
                 self.skipped["not records with a text field; see --field"].append(path.name)

@@ -20,8 +20,9 @@ from data.chat import TEMPLATE
 from data.documents import ANSWER, BLOCK, END, LAST_ANSWER, QUESTION, Piece, Reader
 from data.holdout import choose, move
 from data.records import FORMATS, format_of
+from data.summary import notes_on, progress_bar
 from data.tokenizer import Tokenizer, char_tokenizer, mend
-from data.tokens import FORMAT, IS_ANSWER, IS_LAST, IS_QUESTION, read_meta
+from data.tokens import FORMAT, IS_ANSWER, IS_LAST, IS_QUESTION
 from data.vocabulary import EOT_TEXT
 
 Splits = dict[str, Iterator[Piece]]
@@ -147,17 +148,18 @@ def encode_all(
             batch.append(piece)
             size += len(piece[0])
             if size >= BLOCK:
-                running.append(pool.submit(encode, note(batch, counts), tokenizer))
+                running.append(pool.submit(encode, tally(batch, counts), tokenizer))
                 batch, size = [], 0
                 show()
                 if len(running) > 2 * cores:
                     yield running.popleft().result()
         if batch:
-            running.append(pool.submit(encode, note(batch, counts), tokenizer))
+            running.append(pool.submit(encode, tally(batch, counts), tokenizer))
         yield from (future.result() for future in running)
 
 
-def note(batch: list[Piece], counts: Counter[str]) -> list[Piece]:
+def tally(batch: list[Piece], counts: Counter[str]) -> list[Piece]:
+    """Count what the summary mentions, and what tells a blank source from a real one."""
     counts["markers"] += sum(text.count(EOT_TEXT) for text, _ in batch)
     counts["visible"] += any(text.strip() for text, _ in batch)
     return batch
@@ -226,48 +228,3 @@ def write_meta(
         itos = dict(enumerate(tokenizer.table))
         table = {"vocab_size": len(itos), "itos": itos, "stoi": {c: i for i, c in itos.items()}}
         (stage / "meta.pkl").write_bytes(pickle.dumps(table))
-
-
-def notes_on(reader: Reader, counts: Counter[str]) -> list[str]:
-    """What the user may not expect: all that was left out, or read in another way."""
-    notes = [
-        f"skipped {len(names):,} ({why}): {', '.join(names[:3])}{', ...' * (len(names) > 3)}"
-        for why, names in reader.skipped.items()
-    ]
-    if empty := reader.empty.total():
-        most = reader.empty.most_common(1)[0][0].name
-        notes.append(
-            f"skipped {empty:,} (a blank text, question or answer), most of them in {most}"
-        )
-    if counts["markers"]:
-        notes.append(
-            f"{EOT_TEXT} occurs {counts['markers']:,} times and is kept as ordinary text; to end "
-            f"documents there, use briskgpt prepare --separator='{EOT_TEXT}'"
-        )
-    if 0 < counts["examples"] < counts["documents"]:
-        notes.append(
-            f"{counts['examples']:,} questions and answers are mixed with plain text, so the "
-            "questions are trained on too; give them alone to train on the answers only"
-        )
-    return notes
-
-
-def summary(folder: Path, title: str = "") -> str:
-    meta = read_meta(folder)
-    what = ("example" if meta["template"] else "document") + "s" * (meta["documents"] != 1)
-    sizes = ", ".join(f"{name} has {n:,} tokens" for name, n in meta["tokens"].items())
-    first = f"{title or folder}: {meta['documents']:,} {what}; {sizes}"
-    return "\n  ".join([first, *meta["notes"]])
-
-
-@contextmanager
-def progress_bar(reader: Reader) -> Iterator[Callable[[], None]]:
-    if not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("tokenizing", total=1)
-        yield lambda: bar.update(task, completed=reader.progress())

@@ -11,8 +11,9 @@ from data.chat import TEMPLATE
 from data.documents import Reader
 from data.files import find_files
 from data.named import LARGE, SMALL, TOKENIZERS, prepare_named
-from data.prepare import locked, prepare_files, summary
+from data.prepare import locked, prepare_files
 from data.records import format_of
+from data.summary import summary
 from data.tokenizer import Tokenizer, load_tokenizer
 from data.tokens import FORMAT, Dataset, open_folder, open_tokens, token_files
 

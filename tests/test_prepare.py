@@ -107,6 +107,7 @@ def test_answers_among_plain_text_are_plain_text(capsys):
         (["qa.jsonl", "--out=out", "--tokeniser=byte"], "--tokeniser"),
         (["qa.jsonl", "--out=out", "--tokenizer=char"], "end-of-text"),
         (["blank.txt", "--out=out"], "blank.txt has no text"),
+        (["qa.jsonl", "--out=blank.txt"], "is a file"),
         (["missing", "--out=out"], "No file or folder"),
         (["enwik8", "--out=out", "--tokenizer=gpt2"], "by the byte"),
     ],

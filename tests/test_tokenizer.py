@@ -82,6 +82,12 @@ def test_another_tokenizer_json_gives_its_own_ids(other):
     assert ours.encode(TEXT) == theirs.encode(TEXT).ids
 
 
+def test_another_tokenizer_names_the_package_that_it_lacks(other, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(UserError, match="pip install tokenizers"):
+        tokenizer_from_dict(other[0].to_dict()).encode("text")
+
+
 def test_an_unknown_character_is_named():
     assert char_tokenizer("ba").encode("aab") == [1, 1, 0]
     with pytest.raises(UserError, match="'é'.*U\\+00E9"):
