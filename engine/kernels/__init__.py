@@ -1,0 +1,1 @@
+"""Triton kernels. Each does in one pass over memory what its plain twin does in several."""

@@ -1,0 +1,162 @@
+"""Causal flash attention, forward and backward. The plain twin is attention.formula.
+
+The formula writes a T x T matrix of scores to memory and reads it back. Here a program holds a
+tile of queries, walks over the keys a tile at a time, and never stores a score. Softmax needs a
+row's maximum and sum, which are not known until the end; so it keeps running ones, and rescales
+what it has gathered whenever the maximum rises. Backward computes the scores again, from the
+one number per row that forward kept. (The method is FlashAttention-2's.)
+
+Exponentials are in base 2, which the hardware has, so scores carry a factor log2(e).
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Positions that a program owns, positions that it walks over at a time, warps, pipeline stages.
+FORWARD, QUERIES, KEYS = (128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)
+SMALL = 32, 32, 4, 2  # for fp32 and for wide heads, whose tiles take more shared memory
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _tile(tensor, strides, at, D: tl.constexpr):
+    """Pointers to positions `at` of this program's head, in a (B, H, T, D) tensor."""
+    head = tensor + tl.program_id(2).to(tl.int64) * strides[0] + tl.program_id(1) * strides[1]
+    return head + (at[:, None] * strides[2] + tl.arange(0, D)[None, :])
+
+
+@triton.jit
+def _load(tensor, strides, at, T, D: tl.constexpr):
+    return tl.load(_tile(tensor, strides, at, D), at[:, None] < T, 0.0)
+
+
+@triton.jit
+def _per_row(tensor, T):
+    """This program's head, in a (B, H, T) tensor."""
+    return tensor + (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * T
+
+
+@triton.jit
+def _attention_forward(
+    Q, K, V, Y, log_sums, sq, sk, sv, sy, T, scale,
+    D: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN  # the longest walks start first
+    rows = first + tl.arange(0, OWN)
+    q = _load(Q, sq, rows, T, D)
+    top = tl.full([OWN], -float("inf"), tl.float32)  # each row's highest score so far
+    total = tl.zeros([OWN], tl.float32)  # its sum of 2^(score - top)
+    y = tl.zeros([OWN, D], tl.float32)  # its values, weighted by the same
+    # First the keys that are all in the past, then those on the diagonal, which need a mask.
+    for diagonal in tl.static_range(2):
+        for start in range(first * diagonal, first + OWN * diagonal, STEP):
+            columns = start + tl.arange(0, STEP)
+            scores = tl.dot(q, _load(K, sk, columns, T, D).T)
+            if diagonal:
+                scores = tl.where(rows[:, None] >= columns[None, :], scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * (scale * LOG2E))
+            p = tl.exp2(scores * (scale * LOG2E) - new_top[:, None])
+            shrink = tl.exp2(top - new_top)
+            total = total * shrink + tl.sum(p, 1)
+            y = tl.dot(p.to(q.dtype), _load(V, sv, columns, T, D), y * shrink[:, None])
+            top = new_top
+    tl.store(_tile(Y, sy, rows, D), y / total[:, None], rows[:, None] < T)
+    tl.store(_per_row(log_sums, T) + rows, top + tl.log2(total), rows < T)
+
+
+@triton.jit
+def _attention_queries(
+    Q, K, V, Y, dY, dQ, log_sums, means, sq, sk, sv, sy, sd, sg, T, scale,
+    D: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """The queries' gradient, by the same walk as forward."""
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN
+    rows = first + tl.arange(0, OWN)
+    q, dy = _load(Q, sq, rows, T, D), _load(dY, sd, rows, T, D)
+    log_sum = tl.load(_per_row(log_sums, T) + rows, rows < T, 0.0)
+    # Softmax's gradient is p * (dp - mean), where mean = sum(p * dp), which equals sum(y * dy).
+    mean = tl.sum(_load(Y, sy, rows, T, D).to(tl.float32) * dy.to(tl.float32), 1)
+    tl.store(_per_row(means, T) + rows, mean, rows < T)
+    dq = tl.zeros([OWN, D], tl.float32)
+    for diagonal in tl.static_range(2):
+        for start in range(first * diagonal, first + OWN * diagonal, STEP):
+            columns = start + tl.arange(0, STEP)
+            k, v = _load(K, sk, columns, T, D), _load(V, sv, columns, T, D)
+            p = tl.exp2(tl.dot(q, k.T) * (scale * LOG2E) - log_sum[:, None])
+            if diagonal:
+                p = tl.where(rows[:, None] >= columns[None, :], p, 0.0)
+            d_scores = p * (tl.dot(dy, v.T) - mean[:, None])
+            dq = tl.dot(d_scores.to(q.dtype), k, dq)
+    tl.store(_tile(dQ, sg, rows, D), dq * scale, rows[:, None] < T)
+
+
+@triton.jit
+def _attention_keys(
+    Q, K, V, dY, dK, dV, log_sums, means, sq, sk, sv, sd, sg, T, scale,
+    D: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """The keys' and values' gradients: own a tile of keys, and walk over the later queries."""
+    first = tl.program_id(0) * OWN
+    columns = first + tl.arange(0, OWN)
+    k, v = _load(K, sk, columns, T, D), _load(V, sv, columns, T, D)
+    dk, dv = tl.zeros([OWN, D], tl.float32), tl.zeros([OWN, D], tl.float32)
+    for later in tl.static_range(2):
+        for start in range(first + OWN * later, T if later else first + OWN, STEP):
+            rows = start + tl.arange(0, STEP)
+            q, dy = _load(Q, sq, rows, T, D), _load(dY, sd, rows, T, D)
+            log_sum = tl.load(_per_row(log_sums, T) + rows, rows < T, 0.0)
+            mean = tl.load(_per_row(means, T) + rows, rows < T, 0.0)
+            p = tl.exp2(tl.dot(k, q.T) * (scale * LOG2E) - log_sum[None, :])  # (keys, queries)
+            if not later:
+                p = tl.where(rows[None, :] >= columns[:, None], p, 0.0)
+            dv = tl.dot(p.to(k.dtype), dy, dv)
+            d_scores = p * (tl.dot(v, dy.T) - mean[None, :])
+            dk = tl.dot(d_scores.to(k.dtype), q, dk)
+    tl.store(_tile(dK, sg, columns, D), dk * scale, columns[:, None] < T)
+    tl.store(_tile(dV, sg, columns, D), dv, columns[:, None] < T)
+
+
+def _launch(kernel: Any, tile: tuple[int, ...], tensors: list[Tensor], laid: list[Tensor]) -> None:
+    """One program for each tile of each head. `laid` are the tensors whose strides it needs."""
+    B, H, T, D = tensors[0].shape
+    own, step, warps, stages = tile if D * tensors[0].itemsize <= 128 else SMALL
+    kernel[triton.cdiv(T, own), H, B](
+        *tensors, *(t.stride()[:3] for t in laid), T, D**-0.5, D, own, step,
+        num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+
+
+class _FlashAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        B, H, T, D = q.shape
+        y = q.new_empty(B, T, H, D).transpose(1, 2)  # so that joining the heads copies nothing
+        log_sums = q.new_empty(B, H, T, dtype=torch.float32)
+        _launch(_attention_forward, FORWARD, [q, k, v, y, log_sums], [q, k, v, y])
+        ctx.save_for_backward(q, k, v, y, log_sums)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        q, k, v, y, log_sums = ctx.saved_tensors
+        B, H, T, D = q.shape
+        dy = dy if dy.stride(-1) == 1 else dy.contiguous()
+        # Side by side, as the layer that made q, k and v wants its gradient.
+        dq, dk, dv = q.new_empty(B, T, 3, H, D).permute(2, 0, 3, 1, 4)
+        per_row = [log_sums, torch.empty_like(log_sums)]
+        _launch(_attention_queries, QUERIES, [q, k, v, y, dy, dq, *per_row], [q, k, v, y, dy, dq])
+        _launch(_attention_keys, KEYS, [q, k, v, dy, dk, dv, *per_row], [q, k, v, dy, dk])
+        return dq, dk, dv
+
+
+def supports(q: Tensor, k: Tensor) -> bool:
+    return q.shape == k.shape and q.dim() == 4 and q.shape[-1] in (16, 32, 64, 128)
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention of q, k and v, each (B, H, T, D)."""
+    return _FlashAttention.apply(*(t if t.stride(-1) == 1 else t.contiguous() for t in (q, k, v)))

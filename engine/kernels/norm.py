@@ -1,0 +1,130 @@
+"""A residual add, the bias before it and the LayerNorm after it: one kernel each way.
+
+Plain twin: total = x + (branch + bias); norm(total).
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+from engine.linear import total_of
+
+FORWARD_TILE, BACKWARD_TILE = 2048, 2048  # values that a program holds at once
+PROGRAMS_PER_SM = 4
+
+
+@triton.jit
+def _row(pointer, columns, C: tl.constexpr):
+    return tl.load(pointer + columns, columns < C, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _add_norm(
+    xs, branches, branch_bias, gain, shift, totals, ys, stats, N, eps,
+    C: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    at, inside = rows * C + columns, (rows < N) & (columns < C)
+    x = tl.load(xs + at, inside, 0.0).to(tl.float32)
+    if branches is not None:
+        x += tl.load(branches + at, inside, 0.0).to(tl.float32)
+        if branch_bias is not None:
+            x += _row(branch_bias, columns, C)
+        tl.store(totals + at, x, inside)
+    mean = tl.sum(x, 1, keep_dims=True) / C
+    x = tl.where(inside, x - mean, 0.0)
+    rstd = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / C + eps)
+    y = x * rstd * _row(gain, columns, C)
+    if shift is not None:
+        y += _row(shift, columns, C)
+    tl.store(ys + at, y, inside)
+    tl.store(stats + rows * 2, mean, rows < N)
+    tl.store(stats + rows * 2 + 1, rstd, rows < N)
+
+
+@triton.jit
+def _add_norm_backward(
+    totals, stats, gain, d_totals, dys, dxs, d_gain, d_shift, d_bias, N,
+    C: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, BLOCK)[None, :]
+    g = _row(gain, columns, C)
+    # A program takes many rows, so it can sum the vectors' gradients in registers.
+    gain_sum = tl.zeros([1, BLOCK], tl.float32)
+    shift_sum = tl.zeros([1, BLOCK], tl.float32)
+    bias_sum = tl.zeros([1, BLOCK], tl.float32)
+    for first in tl.range(tl.program_id(0) * ROWS, N, tl.num_programs(0) * ROWS, num_stages=3):
+        rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        at, inside = rows * C + columns, (rows < N) & (columns < C)
+        mean = tl.load(stats + rows * 2, rows < N, 0.0)
+        rstd = tl.load(stats + rows * 2 + 1, rows < N, 0.0)
+        unit = (tl.load(totals + at, inside, 0.0).to(tl.float32) - mean) * rstd
+        dy = tl.load(dys + at, inside, 0.0).to(tl.float32)
+        dx = tl.load(d_totals + at, inside, 0.0).to(tl.float32)  # from the residual stream
+        # The norm ignores a shift or a stretch of its input: take those directions out.
+        d_unit = dy * g
+        shift = tl.sum(d_unit, 1, keep_dims=True) / C
+        stretch = tl.sum(d_unit * unit, 1, keep_dims=True) / C
+        dx += (d_unit - shift - unit * stretch) * rstd
+        tl.store(dxs + at, dx, inside)
+        gain_sum += tl.sum(dy * unit, 0, keep_dims=True)
+        shift_sum += tl.sum(dy, 0, keep_dims=True)
+        bias_sum += tl.sum(dx, 0, keep_dims=True)
+    if d_gain is not None:
+        tl.atomic_add(d_gain + columns, gain_sum, columns < C, sem="relaxed")
+    if d_shift is not None:
+        tl.atomic_add(d_shift + columns, shift_sum, columns < C, sem="relaxed")
+    if d_bias is not None:
+        tl.atomic_add(d_bias + columns, bias_sum, columns < C, sem="relaxed")
+
+
+def _tile(x: Tensor, values: int) -> tuple[int, dict[str, int]]:
+    C = x.shape[-1]
+    block = triton.next_power_of_2(C)
+    warps = min(16, max(2, block // 256))
+    return x.numel() // C, {
+        "C": C,
+        "ROWS": max(1, values // block),
+        "BLOCK": block,
+        "num_warps": warps,
+    }
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor | None, gain: Tensor, bias: Any, norm: nn.LayerNorm
+    ) -> Any:
+        N, tile = _tile(x, FORWARD_TILE)
+        total, y = x if branch is None else torch.empty_like(x), torch.empty_like(x)
+        stats = x.new_empty(N, 2, dtype=torch.float32)
+        grid = (triton.cdiv(N, tile["ROWS"]),)
+        _add_norm[grid](x, branch, bias, gain, norm.bias, total, y, stats, N, norm.eps, **tile)
+        ctx.save_for_backward(total, stats)
+        ctx.vectors, ctx.has_branch = (gain, norm.bias, bias), branch is not None
+        return total, y
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor, dy: Tensor) -> Any:
+        total, stats = ctx.saved_tensors
+        N, tile = _tile(total, BACKWARD_TILE)
+        dx = torch.empty_like(total)
+        sms = torch.cuda.get_device_properties(dx.device).multi_processor_count if dx.is_cuda else 1
+        _add_norm_backward[(min(sms * PROGRAMS_PER_SM, triton.cdiv(N, tile["ROWS"])),)](
+            total, stats, ctx.vectors[0], d_total.contiguous(), dy.contiguous(), dx,
+            *map(total_of, ctx.vectors), N, **tile,
+        )  # fmt: skip
+        return dx, dx if ctx.has_branch else None, None, None, None
+
+
+def add_norm(
+    norm: nn.LayerNorm, bias: Tensor | None, x: Tensor, branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """x + branch + bias, and its norm."""
+    if branch is not None:
+        x, branch = (t.contiguous() for t in torch.broadcast_tensors(x, branch))
+    return _AddNorm.apply(x.contiguous(), branch, norm.weight, bias, norm)
