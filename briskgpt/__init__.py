@@ -6,6 +6,9 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from briskgpt.rule_of_thumb import estimate_gpu_memory_gb
+
+__all__ = ["estimate_gpu_memory_gb"]
 __version__ = "0.1.0"
 
 

@@ -1,0 +1,83 @@
+"""Settings that follow from the model and the data, where the user has not given them."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from briskgpt.errors import UserError, notice
+from data.batches import Batches
+from data.tokens import Dataset
+from engine.settings import Settings
+from model.build import Model, arch_of
+
+SHAPE = ("n_layer", "n_head", "n_kv_head", "n_embd", "bias")
+SMALL_SET = 100_000_000  # tokens; past this a fine-tune is more like pretraining
+
+
+def adopt_shape(s: Settings, given: dict[str, Any], model: Model) -> Settings:
+    """A loaded model has the shape that it has."""
+    shape = {k: v for k, v in vars(model.config).items() if k in SHAPE} | {"arch": arch_of(model)}
+    for name, value in shape.items():
+        if given.get(name, value) != value:
+            notice(f"{name}={given[name]} has no effect: the loaded model has {name}={value}")
+    context = model.config.block_size
+    if given.get("block_size", 0) > context:
+        raise UserError(
+            f"block_size={s.block_size} is longer than the model's context of {context}. Lower it."
+        )
+    return replace(s, block_size=min(s.block_size, context), **shape)
+
+
+def fine_tuning(s: Settings, given: dict[str, Any], data: Dataset) -> Settings:
+    """For a loaded model, a small set and no config file; nanoGPT's defaults suit pretraining."""
+    tokens = len(data.train)
+    if tokens > SMALL_SET:
+        return s
+    # About 32 steps to an epoch, within what makes a useful step.
+    per_step = 2 ** round(math.log2(min(32768, max(512, tokens / 32))))
+    T = s.block_size if "block_size" in given else min(s.block_size, max(128, per_step // 4))
+    while "block_size" not in given and s.block_size > T and Batches(data.train, T, 0, True).cut:
+        T = min(2 * T, s.block_size)  # long enough for whole answers
+    rate = 1e-3 if s.lora_rank else 1e-4
+    new: dict[str, Any] = {
+        "block_size": T,
+        "batch_size": max(1, per_step // T // given.get("gradient_accumulation_steps", 1)),
+        "gradient_accumulation_steps": 1,
+        "epochs": 0.0 if "max_iters" in given else 3.0,
+        "learning_rate": rate,
+        "min_lr": given.get("learning_rate", rate) / 10,
+    }
+    s = count_steps(replace(s, **new | given_among(new, given)), given, data)
+    schedule = {
+        "warmup_iters": min(100, s.max_iters // 20),
+        "lr_decay_iters": s.max_iters,
+        "eval_interval": min(500, max(5, math.ceil(s.max_iters / 6))),
+    }
+    s = replace(s, **schedule | given_among(schedule, given))
+    if not s.eval_only:
+        picked = (f"{k}={getattr(s, k):g}" for k in new | schedule if k not in given)
+        notice("fine-tuning defaults: " + ", ".join(picked))
+    return s
+
+
+def given_among(names: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in names if name in given}
+
+
+def rows_in_epochs(s: Settings, batches: Batches) -> int:
+    return math.ceil(s.epochs * batches.rows_per_epoch)
+
+
+def count_steps(s: Settings, given: dict[str, Any], data: Dataset) -> Settings:
+    """`epochs` sets max_iters, unless a smaller one is given, and the schedule ends with it."""
+    if not s.epochs:
+        return s
+    steps = math.ceil(rows_in_epochs(s, Batches(data.train, s.block_size, 0, True)) / s.rows)
+    s = replace(s, max_iters=min(steps, given.get("max_iters", steps)))
+    if s.init_from == "resume":
+        return s
+    schedule = {
+        "lr_decay_iters": s.max_iters,
+        "warmup_iters": min(s.warmup_iters, s.max_iters // 20),
+    }
+    return replace(s, **schedule | given_among(schedule, given))

@@ -1,0 +1,139 @@
+"""`[config.py ...] [--key=value | --key value]` into a dataclass. Later ones win."""
+
+import builtins
+import difflib
+import math
+import sys
+from collections.abc import Collection
+from dataclasses import Field, field, fields
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from briskgpt.errors import UserError, notice
+
+WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def key(
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    below: float | None = None,
+    among: tuple[str, ...] = (),
+) -> Any:
+    """A setting: its default, its line in --help, and the values that it takes."""
+    rules = {"help": help, "least": least, "below": below, "among": among}
+    return field(default=default, metadata=rules)
+
+
+def kind_of(setting: Field[Any]) -> type:
+    """Its default's type; a default of "auto" may stand in for a bool or an int."""
+    written = str(setting.type).partition(" |")[0]
+    return {"bool": bool, "int": int}.get(written, type(setting.default))
+
+
+def convert(setting: Field[Any], value: Any) -> Any:
+    """`value`, typed on a command line or set in a config file, as the setting's type."""
+    kind, rules, text = kind_of(setting), setting.metadata, str(value)
+
+    def refuse(wanted: str) -> UserError:
+        auto = " or auto" if setting.default == "auto" and not rules["among"] else ""
+        return UserError(f"{setting.name}={text} is not valid. Use {wanted}{auto}.")
+
+    if text == setting.default == "auto":
+        return text
+    if kind is str:
+        if rules["among"] and text not in rules["among"]:
+            raise refuse("one of " + ", ".join(rules["among"]))
+        return text
+    if kind is bool:
+        if text.lower() not in WORDS:
+            raise refuse("True or False")
+        return WORDS[text.lower()]
+    least, below = rules["least"], rules["below"]
+    wanted = "a whole number" if kind is int else "a number"
+    wanted += f" of at least {least:g}" if least is not None else ""
+    wanted += f" and below {below:g}" if below is not None else ""
+    try:
+        number = float(text)
+    except ValueError:
+        raise refuse(wanted) from None
+    in_range = (least is None or number >= least) and (below is None or number < below)
+    if not (math.isfinite(number) and in_range) or (kind is int and number % 1):
+        raise refuse(wanted)
+    return kind(number)
+
+
+def _nearest(name: str, known: Collection[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), known, 1, cutoff)), None)
+
+
+def _read_config(
+    name: str, current: dict[str, Any], ignore: Collection[str] = ()
+) -> dict[str, Any]:
+    """The settings that a Python file assigns. It may read the ones set so far."""
+    path = Path(name)
+    if not path.is_file() and path.parent.name == "config":  # a preset, from any folder
+        path = Path(__file__).parents[1] / "config" / path.name
+    if not path.is_file():
+        raise UserError(f"There is no config file {name}. Settings are written --key=value.")
+    names: dict[str, Any] = {"__builtins__": vars(builtins) | current, "__file__": str(path)}
+    try:
+        exec(compile(path.read_bytes(), name, "exec"), names)
+    except Exception as error:
+        raise UserError(f"{name} failed: {type(error).__name__}: {error}. Fix the file.") from None
+    for other, value in names.items():
+        if other in current or other in ignore or other.startswith("_"):
+            continue
+        if not (callable(value) or isinstance(value, ModuleType)):
+            if near := _nearest(other, current, 0.85):
+                raise UserError(f"{name} sets {other}, which is no setting. Did you mean {near}?")
+            notice(f"{name}: {other} is not a setting, and has no effect of its own")
+    return {k: v for k, v in names.items() if k in current}
+
+
+def read_flags(schema: type, argv: list[str], ignore: Collection[str] = ()) -> dict[str, Any]:
+    """The settings of `schema` that the user gave. Config files may also set those in `ignore`."""
+    known = {setting.name: setting for setting in fields(schema) if setting.metadata}
+    given: dict[str, Any] = {}
+    words = list(argv)
+    while words:
+        word = words.pop(0)
+        if word in ("-h", "--help"):
+            print(help_text(schema))
+            sys.exit(0)
+        if not word.startswith("-"):
+            current = {name: given.get(name, setting.default) for name, setting in known.items()}
+            new = _read_config(word, current, ignore)
+            given |= {"config": word} if hasattr(schema, "config") else {}
+        else:
+            name, equals, value = word.lstrip("-").partition("=")
+            name = name.replace("-", "_")
+            if name not in known:
+                near = _nearest(name, known, 0.6)
+                hint = f"Did you mean --{near}?" if near else "--help lists them."
+                raise UserError(f"--{name} is not a setting. {hint}")
+            if not equals:
+                is_switch = kind_of(known[name]) is bool
+                if is_switch and not (words and words[0].lower() in (*WORDS, "auto")):
+                    value = "True"
+                elif words and not words[0].startswith("--"):
+                    value = words.pop(0)
+                else:
+                    raise UserError(f"--{name} has no value. Write --{name}=VALUE.")
+            new = {name: value}
+        given |= {name: convert(known[name], value) for name, value in new.items()}
+    return given
+
+
+def help_text(schema: type) -> str:
+    lines = [line.removeprefix("    ") for line in (schema.__doc__ or "").rstrip().splitlines()]
+    lines.append("\nSettings, with their defaults:")
+    for setting in fields(schema):
+        if rules := setting.metadata:
+            choices = f" ({', '.join(rules['among'])})" if rules["among"] else ""
+            default = str(setting.default).replace("\n", "\\n")
+            lines.append(f"  {f'--{setting.name}={default}':<34} {rules['help']}{choices}")
+    return "\n".join(lines)

@@ -1,0 +1,145 @@
+"""What a run says as it goes: lines or a progress bar, metrics.jsonl and wandb."""
+
+import json
+import math
+import sys
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from briskgpt.errors import UserError
+from engine import folder, parallel
+from engine.device import Plan
+from engine.settings import Settings
+from engine.telemetry import Telemetry
+from engine.wandb_log import WandbLog
+
+LAG = 2  # steps between queueing a step on the GPU and reading its loss, so the GPU never waits
+
+
+class Log:
+    def __init__(
+        self, s: Settings, plan: Plan, step_seconds_at_peak: float, state: dict[str, Any]
+    ) -> None:
+        self.s, self.plan, self.at_peak, self.state = s, plan, step_seconds_at_peak, state
+        self.speaks = parallel.rank() == 0
+        self.writes = self.speaks and not s.eval_only
+        self.pending: deque[tuple[Any, ...]] = deque()
+        self.mfu, self.bar = 0.0, None
+        self.telemetry = Telemetry(plan.device if self.writes else "")
+        self.wandb = WandbLog(s, state["run_id"]) if self.writes and s.wandb_log else None
+        if self.writes:
+            for name in "metrics.jsonl", "samples.jsonl":
+                folder.rewind(Path(s.out_dir, name), state["iter_num"])
+            if sys.stdout.isatty():
+                self.bar = _progress_bar(s.max_iters, state["iter_num"])
+        self.restart_clock()
+
+    def say(self, text: str) -> None:
+        if self.speaks:
+            print(text, flush=True)
+
+    def record(self, name: str, record: dict[str, Any]) -> None:
+        if self.writes:
+            with Path(self.s.out_dir, name).open("a") as file:
+                file.write(json.dumps(record) + "\n")
+
+    def _now(self) -> Any:
+        if not self.plan.cuda:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)  # the time at which the GPU gets here
+        event.record()
+        return event
+
+    def restart_clock(self) -> None:
+        """What came before, such as an evaluation, is not the next step's time."""
+        self.began = self._now()
+
+    def step(self, n: int, lr: float, loss: Tensor, norm: Tensor, data_seconds: float) -> None:
+        values = torch.stack([loss, norm]).to("cpu", non_blocking=self.plan.cuda)
+        began, self.began = self.began, self._now()
+        self.pending.append((n, lr, values, began, self.began, data_seconds))
+        self.flush(keep=LAG * self.plan.cuda)
+
+    def flush(self, keep: int = 0) -> None:
+        while len(self.pending) > keep:
+            n, lr, values, began, ended, data_seconds = self.pending.popleft()
+            if self.plan.cuda:
+                ended.synchronize()
+            seconds = began.elapsed_time(ended) / 1e3 if self.plan.cuda else ended - began
+            loss, norm = values.tolist()
+            # With loss scaling, an overflow in the gradient only means that a step was skipped.
+            if not math.isfinite(loss + (0 if self.plan.dtype == "float16" else norm)):
+                self.pending.clear()
+                raise diverged(
+                    f"At iter {n} the loss is {loss:g} and the gradient's norm {norm:g}", self.s
+                )
+            self.state["seconds"] += seconds
+            self.mfu = 100 * self.at_peak / seconds
+            self.telemetry.watch(seconds, data_seconds)
+            if self.bar:
+                self.bar.update(
+                    0, completed=n + 1, description=f"loss {loss:.4f}, mfu {self.mfu:.1f}%"
+                )
+            if n % self.s.log_interval == 0:
+                if not self.bar:
+                    timing = f"time {seconds * 1e3:.2f}ms, mfu {self.mfu:.2f}%"
+                    self.say(f"iter {n}: loss {loss:.4f}, {timing}")
+                speed = self.s.rows * self.s.block_size / seconds
+                record = {
+                    "iter": n,
+                    "loss": loss,
+                    "lr": lr,
+                    "grad_norm": norm if math.isfinite(norm) else None,
+                }
+                self._measured(
+                    n + 1, record | {"tokens_per_s": speed, "mfu": self.mfu} | self.telemetry.latest
+                )
+
+    def evaluation(self, n: int, lr: float, train_loss: float, val_loss: float) -> None:
+        self.say(f"step {n}: train loss {train_loss:.4f}, val loss {val_loss:.4f}")
+        record = {"iter": n, "train/loss": train_loss, "val/loss": val_loss}
+        self._measured(n, record | {"lr": lr, "mfu": self.mfu})
+
+    def _measured(self, steps: int, record: dict[str, Any]) -> None:
+        record |= {
+            "tokens": steps * self.s.rows * self.s.block_size,
+            "seconds": self.state["seconds"],
+        }
+        self.record("metrics.jsonl", record)
+        if self.wandb:
+            self.wandb.log(record)
+
+    def close(self) -> None:
+        self.telemetry.stop()
+        if self.bar:
+            self.bar.stop()
+        if self.wandb:
+            self.wandb.finish()
+
+
+def diverged(what: str, s: Settings) -> UserError:
+    return UserError(
+        f"{what}, so the run stopped; what {s.out_dir} holds is from before that. "
+        f"Lower --learning_rate (now {s.learning_rate:g}), and resume or start again."
+    )
+
+
+def _progress_bar(total: int, done: int) -> Any:
+    from rich import progress
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        refresh_per_second=4,
+        transient=True,
+    )
+    bar.add_task("", total=total, completed=done)
+    bar.start()
+    return bar

@@ -1,0 +1,99 @@
+"""The plain engine: ordinary PyTorch beneath train_step. engine/fast.py must agree with it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from engine import parallel
+from engine.blocks import centre_head, set_up_blocks, share
+from engine.device import Plan
+from engine.optim import make_optimizers, state_of, weight_groups
+from engine.settings import Settings
+from model.build import Model
+
+
+class Engine:
+    mean = staticmethod(parallel.mean)  # of a tensor, over the processes
+
+    def __init__(self, model: Model, s: Settings, plan: Plan, micro_batch_size: int) -> None:
+        self.s, self.plan, self.micro_batch_size = s, plan, micro_batch_size
+        self.device, self.dtype = torch.device(plan.device), getattr(torch, plan.dtype)
+        self.model = model  # fp32: the weights that are updated and saved
+        # float16 rounds small gradients to zero. The scaler multiplies the loss to lift them,
+        # and skips a step that overflows. bfloat16 has fp32's range, and needs none of this.
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=plan.dtype == "float16")
+        self.set_up()
+
+    def set_up(self) -> None:
+        # Speed-ups are applied to a second tree of modules over the same weights.
+        self.runner: Any = self.model if self.s.shard else share(self.model.to(self.device))
+        if self.dtype != torch.float32:
+            centre_head(self.runner)
+        self.runner = parallel.wrap(self.runner, self.s.shard, self.device)
+        self.optimizers = make_optimizers(self.model, self.s)
+        self.for_sampling = self.model
+
+    def build(self) -> None:
+        """Apply compile, recompute and the choice of attention. fit.py calls this before use."""
+        set_up_blocks(self.runner, self.s.attention, self.plan.compile, self.s.recompute)
+
+    def micro_batches(self, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """A step's rows, in as few passes as fit. Their gradients add up to the whole step's."""
+        parts = list(
+            zip(x.split(self.micro_batch_size), y.split(self.micro_batch_size), strict=True)
+        )
+        with self.no_sync():  # processes need to share only the finished sum
+            yield from parts[:-1]
+        yield parts[-1]
+
+    def no_sync(self) -> Any:
+        return getattr(self.runner, "no_sync", nullcontext)()
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """-log(the probability given to the right token), summed over the targets that count."""
+        # Autocast runs matmuls in half precision, and keeps norms and sums in fp32.
+        with (
+            torch.autocast(self.device.type, self.dtype)
+            if self.dtype.itemsize < 4
+            else nullcontext()
+        ):
+            logits = self.runner.train(torch.is_grad_enabled())(x)  # (B, T, V)
+        logits = logits.flatten(0, 1).float()
+        return F.cross_entropy(logits, y.flatten(), ignore_index=-1, reduction="sum")
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the loss's gradient to each weight's .grad."""
+        self.scaler.scale(loss).backward()
+
+    def update(self) -> Tensor:
+        """Clip the gradient, move the weights against it, and clear it. Returns its norm."""
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.s.grad_clip or float("inf"))
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer)
+        self.scaler.update()
+        self.zero_grad()
+        return parallel.whole(norm)
+
+    def zero_grad(self) -> None:
+        self.model.zero_grad(set_to_none=False)
+
+    def set_lr(self, lr: float | Tensor) -> None:
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+
+    def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """function(self, x, y) as a function of x and y. The fast engine makes it a CUDA graph."""
+        return partial(function, self)
+
+    def optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        """The live state of each trained weight, in nanoGPT's order."""
+        matrices, vectors = weight_groups(self.model)
+        return {name: state_of(self.optimizers, p) for name, p in (matrices | vectors).items()}

@@ -1,0 +1,125 @@
+"""Every setting of a training run. nanoGPT's keys keep their names, defaults and meanings."""
+
+from dataclasses import dataclass
+
+from briskgpt.errors import UserError
+from engine.flags import key
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+ATTENTIONS = ("auto", "cudnn", "flash", "efficient", "math", "triton")
+
+
+@dataclass
+class Settings:
+    """Train a GPT, or fine-tune one.
+
+    usage: briskgpt train [config.py ...] [--key=value ...]      (in a clone: python train.py ...)
+
+      briskgpt train config/quickstart.py
+      briskgpt train --init_from=gpt2 --dataset=my_notes/ --epochs=3
+      briskgpt train config/train_shakespeare_char.py
+      briskgpt train --init_from=resume --out_dir=out
+      torchrun --standalone --nproc_per_node=8 -m briskgpt train config/train_gpt2.py
+    """
+
+    # The run
+    out_dir: str = key("out", "folder for checkpoints, metrics and the report")
+    init_from: str = key("scratch", "scratch, resume, gpt2[-medium|-large|-xl], hub id or path")
+    overwrite: bool = key(False, "replace a run that out_dir already holds")
+    seed: int = key(1337, "fixes the weights, the rows and dropout", least=0, below=2**31)
+    max_iters: int = key(600000, "number of updates", least=0)
+    epochs: float = key(0.0, "passes over the data, each token once; 0: random windows", least=0)
+    patience: int = key(0, "stop after this many evaluations with no new best; 0: never", least=0)
+    max_minutes: float = key(0.0, "stop and save after this long; 0: no limit", least=0)
+    eval_interval: int = key(2000, "updates between evaluations", least=1)
+    eval_iters: int = key(200, "most batches in an evaluation; 0: no validation", least=0)
+    eval_only: bool = key(False, "evaluate once and change no file")
+    always_save_checkpoint: bool = key(True, "save at every evaluation, not only at a new best")
+    log_interval: int = key(1, "updates between log lines", least=1)
+    sample_tokens: int = key(64, "length of the samples shown during a run; 0: none", least=0)
+    wandb_log: bool = key(False, "log to Weights & Biases")
+    wandb_project: str = key("owt", "its project")
+    wandb_run_name: str = key("gpt2", "its name for this run")
+
+    # The data
+    dataset: str = key("openwebtext", "a name under data/, a prepared folder, or your own files")
+    encoding: str = key("utf-8", "text encoding of your own files")
+    field: str = key("", "the field that holds the text, in files of records")
+    val_fraction: float = key(0.1, "share of your own files kept for validation", least=0, below=1)
+    batch_size: int = key(12, "a step has batch_size x gradient_accumulation_steps rows", least=1)
+    gradient_accumulation_steps: int = key(40, "see batch_size; counts all processes", least=1)
+    block_size: int = key(1024, "tokens in a row", least=1)
+
+    # The model (a loaded one brings its own shape)
+    arch: str = key("gpt2", "architecture", among=("gpt2", "llama"))
+    n_layer: int = key(12, "number of blocks", least=1)
+    n_head: int = key(12, "attention heads in a block", least=1)
+    n_kv_head: int = key(0, "llama: heads of keys and values; 0: n_head", least=0)
+    n_embd: int = key(768, "width", least=1)
+    dropout: float = key(0.0, "share of activations dropped in training", least=0, below=1)
+    bias: bool = key(False, "gpt2: biases in the linear layers and norms")
+    lora_rank: int = key(0, "train only a LoRA adapter of this rank; 0: all weights", least=0)
+
+    # The optimizer
+    optimizer: str = key("adamw", "for the blocks' matrices", among=("adamw", "muon"))
+    learning_rate: float = key(6e-4, "the highest learning rate", least=0)
+    weight_decay: float = key(0.1, "on matrices only", least=0)
+    beta1: float = key(0.9, "AdamW's memory of the gradient", least=0, below=1)
+    beta2: float = key(0.95, "AdamW's memory of its square", least=0, below=1)
+    grad_clip: float = key(1.0, "largest norm of the gradient; 0: no clipping", least=0)
+    decay_lr: bool = key(True, "follow the schedule; False holds learning_rate throughout")
+    schedule: str = key("cosine", "wsd: warm-up, steady, decay", among=("cosine", "wsd"))
+    warmup_iters: int = key(2000, "updates of linear warm-up", least=0)
+    lr_decay_iters: int = key(600000, "the update at which min_lr is reached", least=0)
+    min_lr: float = key(6e-5, "the last learning rate", least=0)
+
+    # The machine: these change speed and memory, and the result only by rounding (but for fp8)
+    device: str = key("auto", "auto, cpu, mps, cuda or cuda:N")
+    dtype: str = key("auto", "precision of the matmuls", among=DTYPES)
+    compile: bool | str = key("auto", "build kernels for this model; auto: if the run repays it")
+    fast: bool | str = key("auto", "use the fast engine; False: the plain one")
+    micro_batch_size: int | str = key("auto", "rows in one pass; auto: what fits", least=1)
+    recompute: bool = key(False, "recompute activations in backward: less memory, more time")
+    shard: bool = key(False, "split weights and optimizer state over the processes (FSDP2)")
+    attention: str = key("auto", "attention kernel", among=ATTENTIONS)
+    cuda_graph: bool = key(True, "fast engine: replay the step as one CUDA graph")
+    fp8: bool = key(False, "8-bit matmuls where they measure faster; changes the results a little")
+    deterministic: bool = key(False, "the same bits in every run on a GPU, at some cost in speed")
+    backend: str = key("auto", "of torch.distributed; auto: nccl on GPUs, else gloo")
+    profile: bool = key(False, "trace a few steps, and print where their time went")
+
+    config: str = ""  # the last config file read, if any
+
+    @property
+    def rows(self) -> int:
+        """Rows in one step, over all processes."""
+        return self.batch_size * self.gradient_accumulation_steps
+
+    def check(self) -> None:
+        """Refuse settings that are fine alone and wrong together."""
+        scratch, llama = self.init_from == "scratch", self.arch == "llama"
+        faults = {
+            f"n_embd={self.n_embd} is not a multiple of n_head={self.n_head}. Change either.": (
+                scratch and self.n_embd % self.n_head
+            ),
+            f"n_head={self.n_head} is not a multiple of n_kv_head={self.n_kv_head}. "
+            "Change either.": scratch and self.n_head % (self.n_kv_head or 1),
+            f"n_kv_head={self.n_kv_head} needs --arch=llama.": (
+                scratch and self.n_kv_head and not llama
+            ),
+            f"Rotary positions need an even n_embd / n_head, not {self.n_embd} / {self.n_head}. "
+            "Change either.": scratch and llama and self.n_embd // self.n_head % 2,
+            f"lora_rank={self.lora_rank} adapts a trained model. Add --init_from=gpt2.": (
+                scratch and self.lora_rank
+            ),
+            "--shard=True cannot be used with --optimizer=muon, which needs whole matrices. "
+            "Drop either.": self.shard and self.optimizer == "muon",
+            f"--attention=triton has no dropout, but dropout={self.dropout}. Drop either.": (
+                self.attention == "triton" and self.dropout
+            ),
+            "eval_iters=0 turns validation off, but eval_only and patience need it. "
+            "Raise --eval_iters.": not self.eval_iters and (self.eval_only or self.patience),
+        }
+        for message, found in faults.items():
+            if found:
+                raise UserError(message)

@@ -1,0 +1,104 @@
+"""The card's vital signs, read through NVML on a thread, and one warning if the run slows down."""
+
+import statistics
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from briskgpt.errors import notice
+
+THROTTLES = {
+    0x2: "application clocks",
+    0x4: "power cap",
+    0x8: "hardware slowdown",
+    0x20: "software thermal",
+    0x40: "hardware thermal",
+    0x80: "power brake",
+}
+STRETCH = 20.0  # seconds, and at least five steps, over which speed is judged
+
+
+def nvml_card(device: str) -> tuple[Any, Any] | None:
+    """The pynvml module and this device's handle, or None where there is no NVML."""
+    if not device.startswith("cuda"):
+        return None
+    import pynvml
+    import torch
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        # By UUID: NVML's numbering ignores CUDA_VISIBLE_DEVICES.
+        uuid = torch.cuda.get_device_properties(device).uuid
+        return pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+    return None
+
+
+def read_card(nvml: Any, card: Any) -> dict[str, Any]:
+    def throttle() -> str:
+        bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
+        return ", ".join(reason for bit, reason in THROTTLES.items() if bits & bit) or "none"
+
+    queries: dict[str, Callable[[], Any]] = {
+        "gpu/utilisation": lambda: nvml.nvmlDeviceGetUtilizationRates(card).gpu,
+        "gpu/memory_gib": lambda: round(nvml.nvmlDeviceGetMemoryInfo(card).used / 2**30, 2),
+        "gpu/temperature_c": lambda: nvml.nvmlDeviceGetTemperature(card, nvml.NVML_TEMPERATURE_GPU),
+        "gpu/power_w": lambda: nvml.nvmlDeviceGetPowerUsage(card) / 1000,
+        "gpu/clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(card, nvml.NVML_CLOCK_SM),
+        "gpu/throttle": throttle,
+    }
+    readings = {}
+    for name, query in queries.items():
+        with suppress(nvml.NVMLError):  # a card may lack any one of them
+            readings[name] = query()
+    return readings
+
+
+class Telemetry:
+    def __init__(self, device: str) -> None:
+        self.latest: dict[str, Any] = {}
+        self.stopped, self.warned = threading.Event(), not device
+        self.steps: list[tuple[float, float]] = []
+        self.elapsed, self.slow_stretches, self.best = 0.0, 0, (float("inf"), 0.0)
+        self.thread = threading.Thread(target=self._poll, args=[device], daemon=True)
+        self.thread.start()
+
+    def _poll(self, device: str) -> None:
+        found = nvml_card(device)
+        while found:
+            self.latest = read_card(*found)
+            if self.stopped.wait(1.0):
+                return
+
+    def stop(self) -> None:
+        self.stopped.set()
+        self.thread.join(1.0)
+
+    def watch(self, seconds: float, data_seconds: float) -> None:
+        """Take a step's time, and how much of it went into reading its rows."""
+        if self.warned:
+            return
+        self.steps.append((seconds, data_seconds))
+        self.elapsed += seconds
+        if self.elapsed < STRETCH or len(self.steps) < 5:
+            return
+        now, reading = (statistics.median(times) for times in zip(*self.steps, strict=True))
+        self.steps, self.elapsed, self.best = [], 0.0, min(self.best, (now, reading))
+        self.slow_stretches = self.slow_stretches + 1 if now >= 1.5 * self.best[0] else 0
+        if self.slow_stretches == 2:
+            self.warned = True
+            notice(
+                f"warning: a step takes {now * 1e3:.0f} ms, up from {self.best[0] * 1e3:.0f}. "
+                + self._cause(reading - self.best[1] > (now - self.best[0]) / 2, reading)
+            )
+
+    def _cause(self, is_data: bool, reading: float) -> str:
+        signs = ", ".join(f"{name[4:]} {value}" for name, value in self.latest.items())
+        signs = f" ({signs})" * bool(signs)
+        if is_data:
+            return (
+                f"The data is the cause: {reading * 1e3:.0f} ms to read. Use a local disk.{signs}"
+            )
+        if self.latest.get("gpu/throttle", "none") != "none":
+            return f"The card is the cause: it is throttled. Check its cooling and power.{signs}"
+        return f"The data is not the cause: look for another program on this device.{signs}"
