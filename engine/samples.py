@@ -1,5 +1,7 @@
 """Samples during a run, always from one prompt and one seed, so that only the model differs."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -18,7 +20,7 @@ def opening(data: Dataset) -> list[int]:
     return split[: max(1, int(np.argmax(split.mask[:4096] != IS_QUESTION)))].tolist()
 
 
-def sample(engine: Engine, data: Dataset) -> dict[str, str]:
+def sample(engine: Engine, data: Dataset) -> dict[str, Any]:
     model, prompt, tokenizer = engine.for_sampling, opening(data), data.tokenizer
     decoder = Decoder(Inference(model, engine.device, model.lm_head.weight.dtype))
     torch.manual_seed(engine.s.seed)
@@ -28,4 +30,4 @@ def sample(engine: Engine, data: Dataset) -> dict[str, str]:
         if tokenizer.eot in new:
             tokens = tokens[: tokens.index(tokenizer.eot)]
             break
-    return {"prompt": tokenizer.decode(prompt), "text": tokenizer.decode(tokens)}
+    return {"prompt": tokenizer.decode(prompt), "text": tokenizer.decode(tokens), "ids": tokens}
