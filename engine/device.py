@@ -11,6 +11,7 @@ import torch
 from briskgpt.errors import UserError
 from engine.settings import Settings
 
+KERNELS = ("loss", "update", "attention", "norm", "gelu")  # ours; compile turns them on
 REPAYS = 45.0  # seconds of training from which building kernels saves more time than it takes
 
 
@@ -36,6 +37,7 @@ class Plan:
     fast: bool
     compile: bool
     reasons: dict[str, str] = field(default_factory=dict)
+    kernels: tuple[str, ...] = KERNELS  # `bench` tries fewer
 
     @property
     def cuda(self) -> bool:

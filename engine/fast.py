@@ -26,12 +26,8 @@ from engine.optim import make_optimizers
 from engine.plain import Engine
 from model.build import split_head
 
-KERNELS = ("loss", "update", "attention", "norm", "gelu")
-
 
 class FastEngine(Engine):
-    kernels: tuple[str, ...] = KERNELS  # the ones that compile turns on; `bench` tries subsets
-
     def set_up(self) -> None:
         self.flat = Flat(self.model, self.dtype, self.device)
         if parallel.active():
@@ -51,7 +47,7 @@ class FastEngine(Engine):
     def build(self) -> None:
         s, config = self.s, self.model.config
         triton = self.plan.cuda or os.environ.get("TRITON_INTERPRET") == "1"
-        kernels = self.kernels if triton and self.plan.compile else ()
+        kernels = self.plan.kernels if triton and self.plan.compile else ()
         self.graphs: dict[Any, Graphed] = {}
         self.pool = torch.cuda.graph_pool_handle() if self.graphed else None
         if self.head:

@@ -1,0 +1,145 @@
+"""The measurements behind `briskgpt bench`: the step, the ladder of tricks, and sampling."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from briskgpt.errors import UserError, notice
+from engine import cost, device
+from engine.cards import peak_flops
+from engine.decode import make_decoder
+from engine.device import KERNELS, Hardware
+from engine.evaluate import to_device
+from engine.fit import fitted, make_engine
+from engine.settings import Settings
+from model import hf
+from model.build import Model, new_model
+from model.generate import Sampling
+from model.lora import add_lora
+from train import train_step
+
+Row = dict[str, Any]
+
+
+def shape_of(s: Settings) -> tuple[str, dict[str, Any]]:
+    if s.init_from == "scratch":
+        return s.arch, asdict(s) | {"vocab_size": 65 if s.dataset.endswith("_char") else 50257}
+    arch, args = hf.read_config(s.init_from)
+    return arch, args | {"dropout": s.dropout}
+
+
+def random_model(s: Settings, hw: Hardware) -> Model:
+    torch.manual_seed(s.seed)
+    with torch.device(hw.device):  # a GPU draws a billion numbers in no time
+        model = new_model(*shape_of(s))
+    if s.block_size > model.config.block_size:
+        raise UserError(f"block_size={s.block_size} is longer than the model's context. Lower it.")
+    if s.lora_rank:
+        add_lora(model.cpu(), s.lora_rank)
+    return model
+
+
+def median_seconds(work: Callable[[], Any], warm: int, repeats: int) -> float:
+    """`work` must end by reading a result, so that the device has finished."""
+    times = []
+    for _ in range(warm + repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warm:])
+
+
+def tidy(hw: Hardware) -> None:
+    gc.collect()
+    if hw.cuda:
+        torch.cuda.empty_cache()
+
+
+def time_step(s: Settings, hw: Hardware, steps: int, kernels: tuple[str, ...] = KERNELS) -> Row:
+    tidy(hw)
+    model = random_model(s, hw)
+    plan = replace(device.choose(hw, replace(s, n_embd=model.config.n_embd)), kernels=kernels)
+    engine = make_engine(model, s, plan, hw)
+    step, draw = fitted(engine, train_step), np.random.default_rng(s.seed)
+    engine.set_lr(1e-5)
+
+    def work() -> float:
+        tokens = draw.integers(model.config.vocab_size, size=(s.rows, s.block_size + 1))
+        return step(*to_device((tokens[:, :-1], tokens[:, 1:]), s.rows, engine.device))[0].item()
+
+    if hw.cuda:
+        torch.cuda.reset_peak_memory_stats()
+    seconds = median_seconds(work, 3 if hw.cuda else 1, steps)
+    speed = s.rows * s.block_size / seconds
+    return {
+        "ms": seconds * 1e3,
+        "tokens_per_s": speed,
+        "mfu": 100
+        * speed
+        * cost.flops_per_token(model, s.block_size)
+        / peak_flops(hw, plan.dtype)[0],
+        "peak_gib": torch.cuda.max_memory_allocated() / cost.GIB if hw.cuda else None,
+        "micro_batch": engine.micro_batch_size,
+    }
+
+
+def engines(s: Settings, hw: Hardware, steps: int) -> list[Row]:
+    plan = device.choose(hw, s)
+    notice(f"{plan}; MFU is against {peak_flops(hw, plan.dtype)[1]}")
+    plain = replace(s, fast=False, fp8=False, compile=False if plan.fast else s.compile)
+    rows = [{"engine": "plain"} | time_step(plain, hw, steps)] if s.fast is not True else []
+    return rows + ([{"engine": "fast"} | time_step(s, hw, steps)] if plan.fast else [])
+
+
+def ladder(s: Settings, hw: Hardware, steps: int) -> list[Row]:
+    """Each rung keeps the tricks of the rungs before it."""
+    rungs: dict[str, dict[str, Any]] = {
+        "plain, grouped as written": {},
+        "+ micro-batches regrouped": {"micro_batch_size": s.micro_batch_size},
+    }
+    best = device.choose(hw, s)
+    if best.fast:
+        rungs["+ bf16 weights, fused head, flat update"] = {"fast": True}
+        rungs["+ CUDA graph"] = {"cuda_graph": True}
+    if best.fast and best.compile:
+        for i, name in enumerate(KERNELS):
+            rungs[f"+ {name} kernel"] = {"compile": True, "kernels": KERNELS[: i + 1]}
+        if hw.capability >= (8, 9) and best.dtype == "bfloat16":
+            rungs["+ FP8 (opt-in)"] = {"fp8": True, "kernels": KERNELS}
+    s = replace(
+        s, micro_batch_size=s.batch_size, fast=False, compile=False, cuda_graph=False, fp8=False
+    )
+    rows: list[Row] = []
+    for name, changes in rungs.items():
+        kernels = changes.pop("kernels", ())
+        s = replace(s, **changes)
+        row = time_step(s, hw, steps, kernels)
+        rows.append({"trick": name} | row | {"gain": rows[-1]["ms"] / row["ms"] if rows else None})
+    return rows
+
+
+def sampling(s: Settings, hw: Hardware, count: int) -> list[Row]:
+    tidy(hw)
+    model = random_model(s, hw)
+    dtype = device.choose_dtype(hw, s.dtype, model.config.n_embd)[0]
+    rows = []
+    for name, compile in {"briskgpt": False, "briskgpt, compile": True}.items():
+        decoder = make_decoder(model, hw, dtype, compile and "auto", repays=True)
+        if decoder.kernels != compile:
+            continue
+        for samples in (1, 10) if hw.cuda else (1,):
+
+            def work() -> Any:
+                return list(decoder.generate([0], samples, count, Sampling()))  # noqa: B023
+
+            seconds = median_seconds(work, 1, 3 if hw.cuda else 1)
+            rows.append(
+                {"who": name, "samples": samples, "tokens_per_s": samples * count / seconds}
+            )
+    return rows
