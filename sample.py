@@ -51,6 +51,13 @@ class Options:
     compile: bool | str = key("auto", "build kernels on a GPU; auto: if the work repays it")
 
 
+def model_source(init_from: str, out_dir: str) -> str:
+    """What --init_from names, for the commands that only read a model."""
+    if init_from == "resume" and not Path(out_dir).expanduser().exists():
+        raise UserError(f"There is no run in {out_dir}. Name one, or try --init_from=gpt2.")
+    return out_dir if init_from == "resume" else init_from
+
+
 def stream(
     bursts: Iterator[list[list[int]]], count: int, tokenizer: Tokenizer, stop: int | None
 ) -> Iterator[str | None]:
@@ -102,8 +109,7 @@ def main(argv: list[str]) -> None:
             o.start = Path(o.start[5:]).expanduser().read_text(encoding="utf-8-sig")
         except UnicodeError:
             raise UserError(f"{o.start[5:]} is not UTF-8 text. Save it as UTF-8.") from None
-    if o.init_from == "resume" and not Path(o.out_dir).exists():
-        raise UserError(f"There is no run in {o.out_dir}. Name one, or try --init_from=gpt2.")
+    source = model_source(o.init_from, o.out_dir)
 
     import torch
 
@@ -112,13 +118,15 @@ def main(argv: list[str]) -> None:
     from model.load import load
 
     hw = device.detect(o.device)
-    bundle = load(o.out_dir if o.init_from == "resume" else o.init_from)
+    bundle = load(source)
     config = bundle.model.config
     dtype, why = device.choose_dtype(hw, o.dtype, config.n_embd)
     notice(f"model: {bundle.source}, on {hw.name} in {dtype} ({why})")
     repays = o.interactive or o.max_new_tokens * config.n_layer > REPAYS
     decoder = make_decoder(bundle.model, hw, dtype, o.compile, repays)
-    cache_bytes = 8 * config.n_layer * config.n_embd * config.block_size  # of a sample, at most
+    # As many samples side by side as have room for their caches, which grow by 256 positions.
+    positions = config.block_size if o.interactive else len(o.start) * 4 + o.max_new_tokens + 256
+    cache_bytes = 8 * config.n_layer * config.n_embd * min(positions, config.block_size)
     batch = max(1, (hw.memory or 2**33) // 4 // cache_bytes)
 
     torch.manual_seed(o.seed)

@@ -46,6 +46,7 @@ def fine_tuning(s: Settings, given: dict[str, Any], data: Dataset) -> Settings:
         "epochs": 0.0 if "max_iters" in given else 3.0,
         "learning_rate": rate,
         "min_lr": given.get("learning_rate", rate) / 10,
+        "eval_iters": min(s.eval_iters, 20),  # 200 would take a fifth of the run
     }
     s = count_steps(replace(s, **new | given_among(new, given)), given, data)
     schedule = {

@@ -40,7 +40,7 @@ HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 :root { color-scheme: light dark }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em;
   overflow-wrap: anywhere }
-section { display: grid; grid-template-columns: repeat(auto-fill, minmax(20em, 1fr)); gap: 1.5em }
+section { display: grid; grid-template-columns: repeat(auto-fit, minmax(20em, 1fr)); gap: 1.5em }
 figure { margin: 0 }
 pre { white-space: pre-wrap; background: #8882; padding: .8em; margin: .3em 0 }
 svg text { font-size: 11px; fill: currentColor; opacity: .7 }
@@ -69,9 +69,9 @@ def label(value: float) -> str:
 def curve(records: Records, key: str) -> np.ndarray:
     """Points (N, 2). In a long run each is the mean of its neighbours, which calms the noise."""
     points = np.array([(r["iter"], r[key]) for r in records if r.get(key) is not None], float)
-    if len(points) <= MOST_POINTS:
+    if (size := math.ceil(len(points) / MOST_POINTS)) <= 1:
         return points
-    return np.array([part.mean(0) for part in np.array_split(points, MOST_POINTS)])
+    return np.array([points[i : i + size].mean(0) for i in range(0, len(points), size)])
 
 
 def chart(title: str, curves: dict[str, np.ndarray], steps: int) -> str:
@@ -125,8 +125,8 @@ def show_samples(samples: Records, data: Dataset, steps: int, seconds: float) ->
         )
         when = "Before" if step == 0 else "After" if step >= steps else "During"
         figures.append(
-            f"<figure><figcaption><b>{when}</b>, at step {step:,}: longest copy "
-            f"{len(ids[span])} of {len(ids)} tokens</figcaption>"
+            f"<figure><figcaption><b>{when}</b>, step {step:,}: "
+            f"{len(ids[span])} of {len(ids)} tokens marked</figcaption>"
             f'<pre><span class="dim">{escape(sample["prompt"])}</span>'
             f"{before}<mark>{copied}</mark>{after}</pre></figure>"
         )

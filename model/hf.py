@@ -101,19 +101,20 @@ def read_config(source: str) -> tuple[str, dict[str, Any]]:
 def read_model(source: str, **changes: Any) -> Model:
     arch, args = read_config(source)
     if single := find_file(source, "model.safetensors"):
-        files: list[Path | None] = [single]
+        files = {single.name: single}
     elif index := find_file(source, "model.safetensors.index.json"):
-        files = [find_file(source, name) for name in set(read_json(index)["weight_map"].values())]
+        names = set(read_json(index).get("weight_map", {}).values())
+        files = {name: path for name in names if (path := find_file(source, name))}
+        if missing := names - files.keys():
+            raise UserError(f"{source} lacks its shard {min(missing)}. Copy or download it again.")
     else:
         raise UserError(
             f"{source} has no model.safetensors. Save it with transformers' save_pretrained."
         )
-    weights = {k: v for path in files if path for k, v in read_tensors(path).items()}
+    weights = {k: v for path in files.values() for k, v in read_tensors(path).items()}
     if arch == "gpt2":
-        weights = {
-            "transformer." + k.removeprefix("transformer."): v.T if k.endswith(CONV1D) else v
-            for k, v in weights.items()
-        }
+        prefix = "transformer." * ("wte.weight" in weights)  # OpenAI's files leave it out
+        weights = {prefix + k: v.T if k.endswith(CONV1D) else v for k, v in weights.items()}
         if not args.get("bias", True):  # saved as zeros, unless trained elsewhere since
             args["bias"] = any(v.any() for k, v in weights.items() if k.endswith(".bias"))
     return model_with(arch, args | changes, weights, source)
@@ -137,21 +138,24 @@ def write_config(folder: Path, model: Model, eot: int | None) -> None:
     (folder / "config.json").write_text(json.dumps(config | {"briskgpt_args": args}, indent=2))
 
 
+def as_others_expect(model: Model, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers and llama.cpp store a tied matrix once, and their GPT-2 always has biases."""
+    tied = "lm_head.weight" not in dict(model.named_parameters())
+    weights = {k: v for k, v in weights.items() if not (tied and k == "lm_head.weight")}
+    biased = (*CONV1D, "ln_1.weight", "ln_2.weight", "ln_f.weight")
+    for name in [k for k in weights if arch_of(model) == "gpt2" and k.endswith(biased)]:
+        weights.setdefault(name.removesuffix("weight") + "bias", torch.zeros(len(weights[name])))
+    return weights
+
+
 def write_weights(path: Path, model: Model, weights: dict[str, Tensor], **notes: str) -> None:
     """Write `weights`, a state dict of `model` (for LoRA, its adapter's), under their names."""
     if lora_layers(model):
         weights = {ADAPTER_PREFIX + k: v for k, v in weights.items()}
     else:
-        tied = "lm_head.weight" not in dict(model.named_parameters())
-        weights = {k: v for k, v in weights.items() if not (tied and k == "lm_head.weight")}
+        weights = as_others_expect(model, weights)
         if arch_of(model) == "gpt2":
-            for name, weight in list(weights.items()):
-                if name.endswith((*CONV1D, "ln_1.weight", "ln_2.weight", "ln_f.weight")):
-                    # transformers' GPT-2 always has biases.
-                    weights.setdefault(
-                        name.removesuffix("weight") + "bias", torch.zeros(len(weight))
-                    )
-                weights[name] = weight.T if name.endswith(CONV1D) else weight
+            weights = {k: v.T if k.endswith(CONV1D) else v for k, v in weights.items()}
     try:
         weights = {k: v.contiguous().cpu() for k, v in weights.items()}
         save_file(weights, path, {"format": "pt"} | notes)

@@ -73,8 +73,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         stored = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise UserError(
-            f"{path} holds more than tensors and plain values, and opening it could run code. "
-            "Use a ckpt.pt that briskgpt or nanoGPT wrote."
+            f"{path} is not a file of tensors and plain values, and opening it could run code. "
+            "Name a ckpt.pt that briskgpt or nanoGPT wrote, or a model's folder."
         ) from None
     except (RuntimeError, EOFError, ValueError, KeyError, IndexError, OSError) as error:
         raise UserError(
@@ -108,19 +108,19 @@ def _nanogpt_tokenizer(stored: dict[str, Any], path: Path) -> Tokenizer | None:
 
     size = stored["model_args"]["vocab_size"]
     for folder in path.parent, Path("data", stored.get("config", {}).get("dataset", "")):
-        tokenizer = read_tokenizer(folder)
+        tokenizer = read_tokenizer(folder) if folder.is_dir() else None
         if tokenizer and tokenizer.vocab_size == size:
             return tokenizer
     return load_tokenizer("gpt2") if size in (50257, 50304) else None
 
 
 def _from_folder(source: str, changes: dict[str, Any]) -> Bundle:
-    # OpenAI's models are known to have neither file: spare the hub the questions.
-    ours = source not in hf.SHORT_NAMES or Path(source).is_dir()
-    notes = {}
+    # Ask only for files that should be there, so that a cached model needs no network.
+    plain, notes = find_file(source, "config.json"), {}
+    ours = not plain or "briskgpt_args" in hf.read_json(plain)
     if ours and (path := find_file(source, "briskgpt.json")):
         _check_format(notes := hf.read_json(path), path)
-    if ours and (path := find_file(source, "adapter_config.json")):
+    if not plain and (path := find_file(source, "adapter_config.json")):
         config, file = hf.read_json(path), find_file(source, "adapter_model.safetensors")
         if not file or not notes.get("base"):
             raise UserError(
@@ -131,7 +131,7 @@ def _from_folder(source: str, changes: dict[str, Any]) -> Bundle:
         bundle = _with_adapter(notes["base"], config["r"], weights, source, changes)
         return Bundle(bundle.model, bundle.tokenizer, notes["template"], source, notes["base"])
     model = hf.read_model(source, **changes)
-    tokenizer = find_tokenizer(source) if ours else None
+    tokenizer = find_tokenizer(source)
     if tokenizer is None and model.config.vocab_size in (50257, 50304):
         tokenizer = load_tokenizer("gpt2")
     return Bundle(model, tokenizer, notes.get("template"), source)
@@ -165,6 +165,12 @@ def _with_adapter(
             "Put the earlier weights back there."
         )
     add_lora(bundle.model, rank)
+    wanted = {k: p.shape for k, p in bundle.model.named_parameters() if p.requires_grad}
+    if wanted != {k: v.shape for k, v in weights.items()}:
+        raise UserError(
+            f"{origin} does not hold an adapter of rank {rank} for every matrix of "
+            f"{base['source']}. Restore its files."
+        )
     bundle.model.eval().load_state_dict(weights, strict=False)
     return bundle
 

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+import torch
+from conftest import tiny_model
+
+from briskgpt.errors import UserError
+from data.tokenizer import load_tokenizer
+from model.load import Bundle, load, write_folder
+
+TOKENS = torch.arange(3, 15).view(1, 12)
+
+
+def their_model(source):
+    """Opened by transformers, which only logs a missing weight and goes on with a random one."""
+    from transformers import AutoModelForCausalLM
+
+    model, info = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True
+    )
+    assert not info["missing_keys"] and not info["mismatched_keys"]
+    return model
+
+
+def save_tiny(folder, arch="gpt2", tokenizer="byte", template=None, model=None, **changes):
+    """A tiny model as a Hugging Face folder. Returns the model."""
+    tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    model = model or tiny_model(arch, **{"vocab_size": tokenizer.vocab_size} | changes)
+    write_folder(folder, Bundle(model, tokenizer, template), model.state_dict())
+    return model
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(ours(TOKENS), theirs(TOKENS).logits, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("flag", ["--bias=True", "--bias=False", "--arch=llama --n_kv_head=1"])
+def test_transformers_opens_the_best_weights_of_a_run(train_tiny, flag):
+    from transformers import AutoTokenizer
+
+    out = train_tiny(*flag.split())
+    bundle, tokenizer = load(str(out / "ckpt.pt")), AutoTokenizer.from_pretrained(out / "best")
+
+    assert_same_logits(bundle.model, their_model(out / "best"))
+    ids = tokenizer.encode("the lazy  dog.\n")
+    assert ids == bundle.tokenizer.encode("the lazy  dog.\n")
+    assert tokenizer.decode(ids) == "the lazy  dog.\n"
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    [
+        ("gpt2", {"gelu": "tanh", "n_inner": 48, "norm_eps": 1e-2}),
+        ("gpt2", {"bias": False}),
+        ("llama", {"tied": False, "rope_theta": 50.0, "norm_eps": 1e-2, "n_kv_head": 1}),
+    ],
+)
+def test_a_model_survives_the_way_there_and_back_in_shards(tmp_path, arch, shape):
+    model = save_tiny(tmp_path / "ours", arch, **shape)
+    theirs = their_model(tmp_path / "ours")
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="40KB")
+    shards = sorted((tmp_path / "theirs").glob("*.safetensors"))
+
+    back = load(str(tmp_path / "theirs")).model
+
+    assert_same_logits(model, theirs)
+    assert len(shards) > 1 and back.config == model.config
+    assert torch.equal(back(TOKENS), model(TOKENS))
+    shards[1].unlink()
+    with pytest.raises(UserError, match=f"lacks its shard {shards[1].name}"):
+        load(str(tmp_path / "theirs"))
+
+
+def test_biases_that_were_trained_elsewhere_are_kept(tmp_path):
+    save_tiny(tmp_path, bias=False)
+    theirs = their_model(tmp_path)
+    theirs.transformer.ln_f.bias.data += 0.5
+    theirs.save_pretrained(tmp_path / "tuned")
+
+    assert_same_logits(load(str(tmp_path / "tuned")).model, theirs)
+
+
+@pytest.mark.parametrize(
+    ("arch", "change", "message"),
+    [
+        ("gpt2", {"model_type": "bert"}, "'bert' model"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function='relu'"),
+        ("gpt2", {"n_embd": 64}, r"wte.weight with shape \[256, 64\].* \[256, 32\]"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_type='llama3'"),
+        ("llama", {"head_dim": 64}, "head_dim=64"),
+    ],
+)
+def test_a_model_that_ours_would_get_wrong_is_refused(tmp_path, arch, change, message):
+    save_tiny(tmp_path, arch)
+    edit_json(tmp_path / "config.json", **change)
+    with pytest.raises(UserError, match=message):
+        load(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_file_that_was_cut_short_is_named(tmp_path, name):
+    save_tiny(tmp_path)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
+    with pytest.raises(UserError, match=name):
+        load(str(tmp_path))
