@@ -1,0 +1,63 @@
+"""Write docs/settings.md from the dataclasses. Run it as `python -m scripts.settings_page`."""
+
+import inspect
+import re
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any
+
+from engine.flags import kind_of
+from engine.settings import Settings
+from sample import Options
+
+PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
+HEAD = """\
+# Settings
+
+<!-- Made from engine/settings.py and sample.py by `python -m scripts.settings_page`. -->
+
+`train` and `sample` take `[config.py ...] [--key=value | --key value]`, and later ones win. A
+config file is Python that assigns these names, like the presets in `config/`. Every command lists
+its own settings with `--help`.
+
+A run that starts from trained weights takes the model's shape from them. With a small data set and
+no config file, it also picks the batch, the rate and the schedule, and prints what it picked. A
+resumed run keeps its saved settings, but for those that you give.
+"""
+
+
+def values(setting: Field[Any]) -> str:
+    rules, kind = setting.metadata, kind_of(setting)
+    if rules["among"]:
+        return ", ".join(f"`{choice}`" for choice in rules["among"])
+    text = {str: "text", bool: "`True`, `False`", int: "integer", float: "number"}[kind]
+    if rules["least"] is not None:
+        text += f" ≥ {rules['least']:g}"
+    if (below := rules["below"]) is not None and below < 2**31:  # a seed's limit is no news
+        text += f", {'<' if below == round(below, 3) else '≤'} {round(below, 3):g}"
+    return text + ", `auto`" * (setting.default == "auto" and kind is not str)
+
+
+def section(command: str, schema: type) -> str:
+    """A table for each run of settings. A comment above one in the source is its title."""
+    titles = {n: t for t, n in re.findall(r"\n\n +# (.+)\n +(\w+):", inspect.getsource(schema))}
+    lines = [f"\n## `briskgpt {command}`"]
+    for i, setting in enumerate(f for f in fields(schema) if f.metadata):
+        if setting.name in titles:
+            title, note = re.findall(r"([^(:]+)[(: ]*(.*)", titles[setting.name])[0]
+            note = note if "(" in note else note.removesuffix(")")
+            lines += [f"\n### {title.strip()}", *[f"\n{note[:1].upper()}{note[1:]}."] * bool(note)]
+        if setting.name in titles or i == 0:
+            lines += ["\n| Setting | Default | Values | Meaning |", "|---|---|---|---|"]
+        default = f"`{setting.default}`".replace("\n", "\\n") if setting.default != "" else ""
+        cells = f"`{setting.name}`", default, values(setting), setting.metadata["help"]
+        lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    return "\n".join(lines) + "\n"
+
+
+def page() -> str:
+    return HEAD + section("train", Settings) + section("sample", Options)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,142 @@
+"""The manual's commands, code and diffs are run as they are written."""
+
+import json
+import math
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT
+
+from briskgpt.__main__ import dispatch
+from data.sources import open_dataset
+from engine.folder import read_lines
+from scripts import settings_page
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SOURCE = (
+    r"(?:(?:briskgpt|commands|config|data|engine|model|scripts|tests)/[a-z0-9_/]+|train|sample)"
+)
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
+# Runs lines of `python FILE` and `briskgpt ...`, and imports torch only once.
+IN_ONE_PROCESS = """
+import runpy, shlex, sys
+from briskgpt.__main__ import dispatch
+for program, *words in map(shlex.split, sys.argv[1].splitlines()):
+    {"python": lambda words: runpy.run_path(*words), "briskgpt": dispatch}[program](words)
+"""
+
+
+def section(page, title):
+    return (ROOT / "docs" / page).read_text().split(f"# {title}\n")[1].split("\n##")[0]
+
+
+def val_losses(run):
+    return [r["val/loss"] for r in read_lines(Path(run, "metrics.jsonl")) if "val/loss" in r]
+
+
+def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "docs", "docs")
+    session, losses = {}, []
+    for language, code in FENCE.findall((ROOT / "docs/tutorial.md").read_text()):
+        if language == "python":
+            exec(code, session)
+            losses += [session["loss"].item()] if "loss" in session else []
+            continue
+        # Our own commands run in this process, which saves importing torch for each.
+        for part in re.split(r"^(briskgpt .*)$", code.replace("\\\n", ""), flags=re.M):
+            if part.startswith("briskgpt "):
+                dispatch(shlex.split(part)[1:])
+            elif part.strip():
+                subprocess.run(["sh", "-ec", part], check=True)
+
+    assert losses[0] == pytest.approx(math.log(256), abs=0.2) and losses[-1] < 4
+    assert val_losses("out-tiny")[-1] < 3.5
+    assert val_losses("out-tiny") == pytest.approx(val_losses("out-tiny-plain"), abs=0.05)
+    assert len(val_losses("out-tuned")) == 2 and "A token is" in capsys.readouterr().out
+    assert all(Path(f).exists() for f in ["attention.png", "compare.png", "out-tiny/report.html"])
+
+
+def test_the_library_example_runs():
+    exec(FENCE.findall(section("forking.md", "As a library"))[0][1], names := {})
+
+    assert names["logits"].shape == (1, 3, 256) and names["guess"] == " four"
+
+
+def fork(title, clone):
+    """Make a worked change in a clean copy and run its commands. Returns the run's checkpoint."""
+    for name in "briskgpt", "commands", "data", "engine", "model", ".":
+        for path in (ROOT / name).glob("**/*.py" if name == "engine" else "*.py"):
+            (copy := clone / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)
+    code = dict(FENCE.findall(section("forking.md", title)))
+    subprocess.run(["git", "init", "-q"], cwd=clone, check=True)
+    apply = ["git", "apply", "--unidiff-zero"]
+    subprocess.run(apply, input=code["diff"], text=True, cwd=clone, check=True)
+    command = [sys.executable, "-c", IN_ONE_PROCESS, code["sh"].replace("\\\n", "")]
+    done = subprocess.run(command, cwd=clone, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"checking {clone}" in done.stderr and "ok   gpt2   fast equals plain" in done.stdout
+    (run,) = clone.glob("out-*")
+    if "fast=True" not in json.loads((run / "run.json").read_text())["plan"]:
+        pytest.skip("this device has no fast engine")
+    return torch.load(run / "ckpt.pt", map_location="cpu"), done.stdout
+
+
+def test_the_new_block_is_trained_by_the_fast_engine(tmp_path):
+    weights = fork("A new block", tmp_path)[0]["model"]
+
+    # Gains do not decay, so only a gradient can have moved them.
+    gains = [weight for name, weight in weights.items() if name.endswith("_gain")]
+    assert len(gains) == 4 and all(1e-4 < (g - 0.1).abs().mean() < 1e-2 for g in gains)
+
+
+def test_the_new_optimizer_is_used_by_the_fast_engine(tmp_path):
+    stored = fork("A new optimizer", tmp_path)[0]
+
+    # Five steps of Lion leave a gain an odd number of learning rates from 1.
+    steps = (stored["model"]["transformer.ln_f.weight"] - 1).abs() / 6e-4
+    assert set(steps.round(decimals=2).tolist()) <= {1, 3, 5}
+    assert all(state.keys() == {"momentum"} for state in stored["optimizer"]["state"].values())
+
+
+def test_the_new_data_source_is_read_by_the_fast_engine(tmp_path):
+    stored, out = fork("A new data source", tmp_path)
+
+    data = open_dataset(str(tmp_path / "data/sums"))
+    text = data.tokenizer.decode([*data.train[:], *data.val[:]])
+    assert text.count("### Answer:") == 2500 and "\n17+25\n\n### Answer:\n42<|endoftext|>" in text
+    assert stored["data"] == data.fingerprint and re.search(r"\n[2-6] of 64 targets count", out)
+
+
+def test_the_settings_page_is_current():
+    stale = "Rewrite it: python -m scripts.settings_page"
+    assert settings_page.PAGE.read_text(encoding="utf-8") == settings_page.page(), stale
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_the_files_and_functions_that_a_page_names_exist(page):
+    prose, missing = FENCE.sub("", page.read_text()), []
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / (path or page.name)
+        if not target.exists() or anchor and anchor not in anchors(target):
+            missing.append(f"{path}#{anchor}")
+    missing += [p for p in re.findall(rf"`({SOURCE}\.py)`", prose) if not (ROOT / p).exists()]
+    for name, path in re.findall(rf"`([\w.]+)`\s+in\s+`({SOURCE}\.py)`", prose):
+        code = (ROOT / path).read_text() if (ROOT / path).exists() else ""
+        if not all(re.search(rf"(def|class) {w}\b|\b{w}(:| =)", code) for w in name.split(".")):
+            missing.append(f"{name} in {path}")
+
+    assert not missing
