@@ -103,7 +103,9 @@ def respond(o: Options, bundle: Bundle, decoder: Decoder, text: str, batch: int)
 
 def main(argv: list[str]) -> None:
     given = read_flags(Options, argv, ignore=vars(Settings()))
-    o = Options(**({"num_samples": 1} if given.get("interactive") else {}) | given)
+    if given.get("interactive"):
+        given.setdefault("num_samples", 1)
+    o = Options(**given)
     if o.start.startswith("FILE:"):
         try:
             o.start = Path(o.start[5:]).expanduser().read_text(encoding="utf-8-sig")

@@ -16,7 +16,8 @@ SMALL_SET = 100_000_000  # tokens; past this a fine-tune is more like pretrainin
 
 def adopt_shape(s: Settings, given: dict[str, Any], model: Model) -> Settings:
     """A loaded model has the shape that it has."""
-    shape = {k: v for k, v in vars(model.config).items() if k in SHAPE} | {"arch": arch_of(model)}
+    shape = {k: v for k, v in vars(model.config).items() if k in SHAPE}
+    shape["arch"] = arch_of(model)
     for name, value in shape.items():
         if given.get(name, value) != value:
             notice(f"{name}={given[name]} has no effect: the loaded model has {name}={value}")
@@ -48,21 +49,21 @@ def fine_tuning(s: Settings, given: dict[str, Any], data: Dataset) -> Settings:
         "min_lr": given.get("learning_rate", rate) / 10,
         "eval_iters": min(s.eval_iters, 20),  # 200 would take a fifth of the run
     }
-    s = count_steps(replace(s, **new | given_among(new, given)), given, data)
+    s = count_steps(replace(s, **unless_given(new, given)), given, data)
     schedule = {
         "warmup_iters": min(100, s.max_iters // 20),
         "lr_decay_iters": s.max_iters,
         "eval_interval": min(500, max(5, math.ceil(s.max_iters / 6))),
     }
-    s = replace(s, **schedule | given_among(schedule, given))
+    s = replace(s, **unless_given(schedule, given))
     if not s.eval_only:
         picked = (f"{k}={getattr(s, k):g}" for k in new | schedule if k not in given)
         notice("fine-tuning defaults: " + ", ".join(picked))
     return s
 
 
-def given_among(names: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    return {name: given[name] for name in names if name in given}
+def unless_given(chosen: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given.get(name, value) for name, value in chosen.items()}
 
 
 def rows_in_epochs(s: Settings, batches: Batches) -> int:
@@ -81,4 +82,4 @@ def count_steps(s: Settings, given: dict[str, Any], data: Dataset) -> Settings:
         "lr_decay_iters": s.max_iters,
         "warmup_iters": min(s.warmup_iters, s.max_iters // 20),
     }
-    return replace(s, **schedule | given_among(schedule, given))
+    return replace(s, **unless_given(schedule, given))

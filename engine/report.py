@@ -114,7 +114,7 @@ def show_samples(samples: Records, data: Dataset, steps: int, seconds: float) ->
     samples = list({sample["iter"]: sample for sample in samples}.values())
     picks = np.linspace(0, len(samples) - 1, min(len(samples), MOST_SAMPLES)).round()
     samples, figures = [samples[int(i)] for i in picks], []
-    budget = min(max(0.1, seconds / 200), 30)  # a small share of the time that training took
+    budget = min(max(0.15, seconds / 200), 30)  # a small share of the time that training took
     spans, searched = longest_copies([sample["ids"] for sample in samples], data.train, budget)
     for sample, span in zip(samples, spans, strict=True):
         ids, step = sample["ids"], sample["iter"]

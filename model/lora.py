@@ -38,7 +38,7 @@ def merge_lora(model: Model) -> None:
     """Fold each change into its matrix, leaving an ordinary model."""
     for name, layer in lora_layers(model).items():
         change = layer.scale * layer.lora_B.weight @ layer.lora_A.weight
-        merged = nn.Linear(*layer.weight.T.shape, bias=False, device="meta")
+        merged = nn.Linear(change.shape[1], change.shape[0], bias=False, device="meta")
         merged.weight, merged.bias = nn.Parameter(layer.weight + change), layer.bias
         model.set_submodule(name, merged)
     model.requires_grad_(True)

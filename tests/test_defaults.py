@@ -34,6 +34,7 @@ def tuned(data, **given):
 def test_the_step_grows_with_the_set_and_the_schedule_fits_the_run(data_of, tokens, T, rows, steps):
     s = tuned(data_of(tokens))
     assert (s.block_size, s.rows, s.max_iters, s.epochs) == (T, rows, steps, 3)
+    assert s.eval_iters == 20
     assert s.warmup_iters < s.lr_decay_iters == steps and s.eval_interval < steps / 2
 
 

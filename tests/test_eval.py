@@ -174,3 +174,27 @@ def test_bad_input_is_refused(model, scores, chars, tmp_path, flags, message):
     write_records(tmp_path / "word.jsonl", [{"text": "alone"}])
     with pytest.raises(UserError, match=message):
         scores(*flags.format(chars=chars).split())
+
+
+@pytest.mark.parametrize("task", ["lambada", "hellaswag"])
+def test_a_task_finds_its_file_in_the_hubs_cache(model, scores, tmp_path, monkeypatch, task):
+    import pyarrow.parquet
+
+    repo, name = {
+        "lambada": ("EleutherAI--lambada_openai", "lambada_test.jsonl"),
+        "hellaswag": ("Rowan--hellaswag", "validation-00000-of-00001.parquet"),
+    }[task]
+    home = tmp_path / "hub" / f"datasets--{repo}"
+    path = home / "snapshots" / "main" / "data" / name
+    path.parent.mkdir(parents=True)
+    records = [{"text": "a b", "ctx": "a", "endings": ["b", "b c"], "label": "0"}] * 3
+    write_records(path, records)
+    if task == "hellaswag":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(home.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    got = scores(f"--task={task}")
+
+    assert got == scores(f"--dataset={task}") == scores(f"--task={task}", f"--dataset={path}")
+    assert got["examples"] == 3

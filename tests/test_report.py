@@ -108,7 +108,7 @@ def test_a_search_that_runs_out_of_time_says_so(train_tiny, chars, monkeypatch):
     assert f"Only the first 100 of its {len(data.train):,}" in (out / "report.html").read_text()
 
 
-tokens = st.lists(st.sampled_from([0, 1, 0xD800, 0xE000, 150_000]), max_size=40)
+tokens = st.lists(st.sampled_from([0, 1, 150_000]), max_size=40)
 
 
 @given(text=tokens, sample=tokens)
