@@ -59,7 +59,7 @@ def warn_if_busy(device: str) -> None:
 
 
 def main(argv: list[str]) -> None:
-    parts = []
+    parts: list[str] = []
     while argv and argv[0] in PARTS:
         parts, argv = [*parts, argv[0]], argv[1:]
     given = read_flags(Options, argv)

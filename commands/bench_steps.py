@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from engine.device import KERNELS, Hardware
 from engine.evaluate import to_device
 from engine.fit import fitted, make_engine
 from engine.settings import Settings
+from engine.tune import gpu_seconds
 from model import hf
 from model.build import Model, new_model
 from model.generate import Sampling
@@ -69,13 +71,18 @@ def time_step(s: Settings, hw: Hardware, steps: int, kernels: tuple[str, ...] = 
     step, draw = fitted(engine, train_step), np.random.default_rng(s.seed)
     engine.set_lr(1e-5)
 
-    def work() -> float:
-        tokens = draw.integers(model.config.vocab_size, size=(s.rows, s.block_size + 1))
-        return step(*to_device((tokens[:, :-1], tokens[:, 1:]), s.rows, engine.device))[0].item()
+    tokens = draw.integers(model.config.vocab_size, size=(4, s.rows, s.block_size + 1))
+    batches = cycle((rows[:, :-1], rows[:, 1:]) for rows in tokens)
 
-    if hw.cuda:
+    def work() -> torch.Tensor:
+        return step(*to_device(next(batches), s.rows, engine.device))[0]
+
+    if hw.cuda:  # by the GPU's clock, with steps queued one behind another as in training
         torch.cuda.reset_peak_memory_stats()
-    seconds = median_seconds(work, 3 if hw.cuda else 1, steps)
+        work(), work()
+        seconds = gpu_seconds(work, steps)
+    else:
+        seconds = median_seconds(lambda: work().item(), 1, steps)
     speed = s.rows * s.block_size / seconds
     return {
         "ms": seconds * 1e3,

@@ -112,10 +112,11 @@ class Decoder:
             yield self.text[:, start:stop].tolist()
         window = self.text[:, 1:]  # past the context, the last `context` tokens are read anew
         for start in range(cached, T + count, BURST):
-            new = [
-                (window := self.slide(window))[:, -1] for _ in range(min(BURST, T + count - start))
-            ]
-            yield torch.stack(new, 1).tolist()
+            burst = []
+            for _ in range(min(BURST, T + count - start)):
+                window = self.slide(window)
+                burst.append(window[:, -1])
+            yield torch.stack(burst, 1).tolist()
 
     def _record(self, samples: int, size: int, how: Sampling) -> None:
         """Make the buffers and the two graphs, unless the last call's will do."""

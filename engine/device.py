@@ -12,7 +12,7 @@ from briskgpt.errors import UserError
 from engine.settings import Settings
 
 KERNELS = ("loss", "update", "attention", "norm", "gelu")  # ours; compile turns them on
-REPAYS = 45.0  # seconds of training from which building kernels saves more time than it takes
+REPAYS = 60.0  # seconds of training from which building kernels saves more time than it takes
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Plan:
     fast: bool
     compile: bool
     reasons: dict[str, str] = field(default_factory=dict)
+    brief: bool = False  # so short that time spent on setting up is not won back
     kernels: tuple[str, ...] = KERNELS  # `bench` tries fewer
 
     @property
@@ -165,7 +166,7 @@ def choose(hw: Hardware, s: Settings, seconds: float = float("inf")) -> Plan:
             f"8.0 or more, not {hw.name}. Use --attention=auto."
         )
     reasons = {"device": hw.name, "dtype": dtype_why, "fast": fast_why, "compile": compile_why}
-    return Plan(hw.device, dtype, fast, compile, reasons)
+    return Plan(hw.device, dtype, fast, compile, reasons, brief=seconds < REPAYS)
 
 
 def _first(*cases: tuple[bool, str]) -> str:

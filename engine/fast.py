@@ -51,13 +51,19 @@ class FastEngine(Engine):
         self.graphs: dict[Any, Graphed] = {}
         self.pool = torch.cuda.graph_pool_handle() if self.graphed else None
         if self.head:
-            self.head.kernel, self.head.fp8 = "loss" in kernels, s.fp8
+            self.head.kernel = "loss" in kernels
+            if s.fp8:
+                from engine.fp8 import head_is_faster
+
+                self.head.fp8 = head_is_faster(self.head, self.micro_batch_size * s.block_size)
         if self.adamw:
             self.adamw.kernel = "update" in kernels
 
         def attention(*names: str) -> str:
-            if s.attention != "auto" or "attention" not in kernels or s.deterministic:
+            if s.attention != "auto" or s.deterministic or not self.plan.cuda:
                 return s.attention
+            if "attention" not in kernels:  # cuDNN is the quicker, after a second of planning
+                return "flash" if self.plan.brief else "auto"
             D = config.n_embd // config.n_head
             shape = self.micro_batch_size, s.block_size, config.n_head, D
             return fastest_attention(["cudnn", "flash", *names], shape, s.dropout)

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.kernels.gelu import Tile, gelu_matmul, mlp
 from engine.kernels.loss import FP8_SCALE, softmax_loss
 from engine.kernels.quantise import convert
 from engine.linear import Linear, join, total_of
 from engine.tune import fastest
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+HEADROOM = 16.0
 
 
 def quantise(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,7 +33,8 @@ def quantise(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
 
 def matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, **options: Any) -> Tensor:
     """a @ b.T"""
-    return torch._scaled_mm(a, b.T, a_scale, b_scale, **{"out_dtype": torch.bfloat16} | options)
+    options.setdefault("out_dtype", torch.bfloat16)
+    return torch._scaled_mm(a, b.T, a_scale, b_scale, **options)
 
 
 def head_slices(
@@ -75,6 +78,76 @@ class Linear8(torch.autograd.Function):
         dy, dy_turned, scale = quantise(join(grads, total_of(ctx.bias), True), E5M2)
         ctx.weight.total += matmul(dy_turned, scale, x_turned, x_scale)
         return matmul(dy, scale, w_turned, w_scale).view(ctx.shape), None, None, None, None
+
+
+class MLP8(torch.autograd.Function):
+    """kernels/gelu.py's MLP. Its kernel writes the wide tensors in 8 bits, in both layouts."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None,
+        curve: str, tiles: tuple[Tile, Tile], x: Tensor,
+    ) -> Tensor:  # fmt: skip
+        x8, x_turned, x_scale = quantise(x.flatten(0, -2), E4M3)
+        up8, up_turned, up_scale = quantise(up, E4M3)
+        down8, down_turned, down_scale = quantise(down, E4M3)
+        slopes, turned = x.new_empty(len(x8), len(up)), x8.new_empty(len(up), len(x8))
+        # GELU's outputs are of order 1, and suit e4m3 as they are.
+        middle = gelu_matmul(
+            x8, up8.T, slopes, up_bias, curve, tiles[0], x_scale * up_scale, turned
+        )
+        one = torch.ones_like(x_scale)
+        ctx.save_for_backward(
+            x_turned, up_turned, down_turned, turned, slopes, x_scale, up_scale, down_scale, one
+        )
+        ctx.fixed = up, up_bias, down, down_bias, tiles[1], x.shape
+        y = matmul(middle, one, down8, down_scale, bias=down_bias, use_fast_accum=True)
+        return y.view(*x.shape[:-1], -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, up8, down8, middle, slopes, x_scale, up_scale, down_scale, one = ctx.saved_tensors
+        up, up_bias, down, down_bias, tile, shape = ctx.fixed
+        dy, dy_turned, dy_scale = quantise(join([grad], total_of(down_bias), True), E5M2)
+        down.total += matmul(dy_turned, dy_scale, middle, one, out_dtype=torch.float32)
+        # The middle's gradient is of the order of dy: it takes dy's scale, with room to spare.
+        scale, turned = dy_scale * HEADROOM, torch.empty_like(middle, dtype=E5M2)
+        sums = None if up_bias is None else torch.zeros_like(up_bias.total)
+        d_middle = gelu_matmul(dy, down8.T, slopes, sums, None, tile, down_scale / HEADROOM, turned)
+        if sums is not None:
+            up_bias.total.addcmul_(sums, scale)
+        up.total += matmul(turned, scale, x, x_scale, out_dtype=torch.float32)
+        return *[None] * 6, matmul(d_middle, scale, up8, up_scale, use_fast_accum=True).view(shape)
+
+
+def head_is_faster(head: Any, tokens: int) -> bool:
+    def trial(fp8: bool) -> Callable[[], Any]:
+        head.fp8 = fp8
+        x = head.matrix.new_empty(1, tokens, head.matrix.shape[1]).normal_()
+        return partial(head, x, x.new_zeros(1, tokens, dtype=torch.long))
+
+    trials = {fp8: partial(trial, fp8) for fp8 in (False, True)}
+    fits = head.matrix.shape[1] % 16 == 0
+    return fits and fastest(f"fp8 head {tokens} {head.matrix.shape}", trials)
+
+
+def mlp_is_faster(tokens: int, C: int, width: int, tiles: tuple[Tile, Tile]) -> bool:
+    def trial(function: Any) -> Callable[[], Any]:
+        new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+        x, dy, up, down = (
+            new(tokens, C, requires_grad=True),
+            new(tokens, C),
+            new(width, C) / 32,
+            new(C, width),
+        )
+        for weight in up, down:
+            weight.total = torch.zeros_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
+        return lambda: torch.autograd.grad(function(up, None, down, None, "tanh", tiles, x), x, dy)
+
+    if tokens % 16 or C % 16 or width % 16:
+        return False
+    trials: dict[bool, Any] = {False: partial(trial, mlp), True: partial(trial, MLP8.apply)}
+    return fastest(f"fp8 mlp {tokens} {C} {width}", trials)
 
 
 def is_faster(tokens: int, inputs: int, outputs: int) -> bool:

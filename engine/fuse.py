@@ -114,11 +114,17 @@ def _fuse_linears(trace: Trace, how: Fusions, moved: set[Any], training: bool) -
 
         first, last = node.args[0], only_user(node)
         up, down = trace.layer(first, nn.Linear), trace.layer(last, nn.Linear)
-        if not (up and down and only_user(first)) or in_fp8(up):
+        if not (up and down and only_user(first)):
             continue
         if tiles := best_tiles(how.tokens, up.in_features, up.out_features):
             weights = up.weight, up.bias, down.weight, bias_of(last)
-            run = partial(mlp, *weights, gelu.approximate, tiles)
+            fused = mlp
+            if how.fp8 and training:
+                from engine.fp8 import MLP8, mlp_is_faster
+
+                if mlp_is_faster(how.tokens, up.in_features, up.out_features, tiles):
+                    fused = MLP8.apply
+            run = partial(fused, *weights, gelu.approximate, tiles)
             trace.replace([first, node, last], run, *first.args)
 
     for node, linear in trace.find(nn.Linear):

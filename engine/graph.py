@@ -4,8 +4,10 @@ Python needs some 10 microseconds to launch a kernel, and a step has hundreds. A
 Python at all, so whatever changes between calls must live in a tensor.
 """
 
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,6 +15,8 @@ import torch
 from torch import Tensor
 
 from briskgpt.errors import notice
+
+WAIT = "called a synchronizing CUDA operation"  # torch's warning
 
 
 @cache
@@ -51,16 +55,29 @@ class Graphed:
         """A real call, in which libraries set themselves up and any wait for the GPU shows."""
         torch.cuda.empty_cache()  # cached memory belongs to its stream
         _stream().wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(_stream()), warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                outputs = self.function(*inputs)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+        with torch.cuda.stream(_stream()), _waits() as waits:
+            outputs = self.function(*inputs)
         _stream().synchronize()
-        waits = [w for w in seen if "called a synchronizing" in str(w.message)]
         if waits:
-            notice(f"no CUDA graph: {waits[0].filename}:{waits[0].lineno} waits for the GPU")
+            notice(f"no CUDA graph: {waits[0]} waits for the GPU")
         self.recordable = not waits
         return outputs
+
+
+@contextmanager
+def _waits() -> Iterator[list[str]]:
+    """The places where this thread waits for the GPU. The saver's thread waits too, harmlessly."""
+    places, thread = [], threading.current_thread()
+
+    def note(message: Any, category: Any, filename: str, lineno: int, *_: Any) -> None:
+        if WAIT in str(message) and threading.current_thread() is thread:
+            places.append(f"{filename}:{lineno}")
+
+    warnings.filterwarnings("ignore", WAIT)  # the saver's may arrive after we have left
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield places
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

@@ -52,8 +52,9 @@ class _Loss(torch.autograd.Function):
         dx = torch.empty_like(x) if backward else x
         trained = backward and head.weight.requires_grad
         dW = torch.empty_like(W, dtype=torch.float32) if trained else None
-        counts = (targets >= 0)[:, None]
-        x = x * counts if backward else x  # a masked row then adds nothing to dW
+        counts: Any = 1
+        if backward and not head.kernel:  # the kernel zeroes masked rows; this is cheaper here
+            x = x * (counts := (targets >= 0)[:, None])
         rows, losses = logit_rows(len(x), V, x.is_cuda), []
         slices = zip(x.split(rows), targets.split(rows), dx.split(rows), strict=True)
         if head.fp8 and backward and len(x) % 16 == 0:
@@ -80,4 +81,4 @@ class _Loss(torch.autograd.Function):
         del ctx.parts
         if dW is not None:  # centring needs no term here: a row of softmax - one-hot sums to 0
             weight.grad.addcmul_(dW[: len(weight)], scale)
-        return dx.mul_(scale).mul_(counts), None, None, None
+        return dx.mul_(scale * counts), None, None, None

@@ -56,7 +56,7 @@ def table(times: dict[str, float]) -> str:
 
 def profiled(run: Run, step: Callable[..., Any], rows: Callable[..., Any]) -> tuple[Any, Any]:
     """The loop's two functions, with named ranges and a trace around a few of its steps."""
-    engine, cuda, trace = run.engine, run.engine.plan.cuda, profile()
+    engine, cuda, trace = run.engine, run.engine.plan.cuda, profile(acc_events=True)
     # A graph's replay runs no Python, so these three show only with --cuda_graph=False.
     for name, method in ("forward", "loss"), ("backward", "backward"), ("update", "update"):
         setattr(engine, method, named(name, getattr(engine, method), cuda))

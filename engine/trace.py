@@ -36,6 +36,9 @@ class Trace:
             if not (module.training and getattr(module, "p", 0)):
                 node.replace_all_uses_with(node.args[0])
                 self.graph.erase_node(node)
+        for node, _ in self.find(nn.LayerNorm):  # reading x.shape should not keep x from fusing
+            for user in [u for u in node.users if u.target is getattr and u.args[1] == "shape"]:
+                user.replace_input_with(node, node.args[0])
 
     def layer(self, node: Any, kind: type) -> Any:
         """The module that `node` calls, if it is exactly a `kind`."""

@@ -13,6 +13,8 @@ from briskgpt.errors import UserError
 from model.gpt import GPT, GPTConfig
 from model.llama import Llama, LlamaConfig
 
+# Constants that older files store, and that our models compute.
+LEFTOVERS = ".attn.bias", ".attn.masked_bias", ".inv_freq"
 Model = GPT | Llama
 ARCHS: dict[str, tuple[Any, Any]] = {"gpt2": (GPTConfig, GPT), "llama": (LlamaConfig, Llama)}
 
@@ -48,6 +50,12 @@ def model_with(arch: str, args: dict[str, Any], weights: dict[str, Tensor], orig
     """An fp32 model in eval mode that takes over `weights`, which were read from `origin`."""
     model = empty_model(arch, args)
     stored = model.state_dict(keep_vars=True)
+    for name in weights.keys() - stored.keys():  # zero biases are how transformers has none
+        if not name.endswith(LEFTOVERS) and weights[name].any():
+            raise UserError(
+                f"{origin} has {name}, which this model has no place for. "
+                "Load it with the model code that saved it."
+            )
     for name, tensor in (dict(model.named_parameters()) | dict(model.named_buffers())).items():
         if name not in stored:  # a buffer that the model computes for itself
             continue

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import threading
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from engine import cost, head
 from engine.device import Hardware, Plan
 from engine.evaluate import mean_loss
 from engine.fit import fitted, make_engine
+from engine.graph import Graphed
 from engine.settings import Settings
 from model import gpt
 from model.load import load
@@ -168,7 +170,8 @@ def test_a_step_with_no_targets_is_not_nan(fast):
 
 
 @needs_gpu
-def test_fp8_stays_near_bf16():
+def test_fp8_stays_near_bf16(monkeypatch):
+    monkeypatch.setattr("engine.fp8.fastest", lambda *_: True)  # so small a model gains nothing
     model = tiny_model(n_embd=64)
     ours, theirs = (outcome(engine_for(model, True, True, fp8=fp8), 4)[0] for fp8 in (True, False))
     assert not ours.equal(theirs)
@@ -209,3 +212,19 @@ def test_hooks_on_the_model_still_run():
     calls.clear()
     engine.loss(*rows(0))
     assert calls == [nn.LayerNorm]
+
+
+@needs_gpu
+def test_only_a_wait_in_the_function_itself_rules_out_a_graph():
+    x = torch.ones(4, device=DEVICE)
+
+    def beside_a_save(t):
+        saver = threading.Thread(target=x.cpu)
+        if not torch.cuda.is_current_stream_capturing():
+            saver.start(), saver.join()
+        return t * 2
+
+    waits, free = Graphed(lambda t: t * t[0].item()), Graphed(beside_a_save)
+    for n in 1, 2, 3:
+        assert (waits(x * n)[0], free(x * n)[0]) == (n * n, 2 * n)
+    assert (waits.recordable, free.recordable) == (False, True)

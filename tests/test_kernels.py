@@ -67,7 +67,7 @@ def test_fused_loss_is_cross_entropy_whatever_the_padding_holds(function, V, wid
     losses = function(logits, targets, V, True)
 
     agree([losses, logits[:2, :V]], [want, reference.grad[:2]])
-    assert not logits[:, V:].any()
+    assert not logits[:, V:].any() and (function is head.softmax_loss or not logits[2].any())
 
 
 @pytest.mark.parametrize("C", [24, 768])
@@ -166,3 +166,23 @@ def test_fp8_linear_is_near_the_bf16_one():
     got.backward(dy)
 
     agree([got, x.grad, w.total, b.total], [want, rx.grad, rw.grad, rb.grad], tolerance=0.08)
+
+
+@needs_gpu
+def test_fp8_mlp_is_near_the_bf16_one():
+    from engine.fp8 import MLP8
+
+    weights = weight(208, 80, scale=0.1), weight(208), weight(80, 208, scale=0.1), weight(80)
+    x, dy = draw(3, 48, 80), draw(3, 48, 80, scale=1e-3)
+    rx, *rw = exact(x, *weights)
+    want = F.linear(F.gelu(F.linear(rx, *rw[:2])), *rw[2:])
+    want.backward(dy.double())
+
+    got = MLP8.apply(*weights, "none", gelu.TILES[:1] * 2, x)
+    got.backward(dy)
+
+    ours, theirs = (
+        [got, x.grad, *(w.total for w in weights)],
+        [want, rx.grad, *(w.grad for w in rw)],
+    )
+    agree(ours, theirs, tolerance=0.12)

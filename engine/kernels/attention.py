@@ -16,9 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Positions that a program owns, positions that it walks over at a time, warps, pipeline stages.
-FORWARD, QUERIES, KEYS = (128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)
-SMALL = 32, 32, 4, 2  # for fp32 and for wide heads, whose tiles take more shared memory
+# Positions that a program owns, positions that it walks over at a time, pipeline stages, and
+# registers a thread (168 lets three programs share a multiprocessor, on any card).
+FORWARD, QUERIES, KEYS = (64, 64, 3, None), (64, 64, 2, None), (64, 64, 2, 168)
+SMALL = 32, 32, 2, None  # for fp32 and for wide heads, whose tiles take more shared memory
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -35,9 +36,10 @@ def _load(tensor, strides, at, T, D: tl.constexpr):
 
 
 @triton.jit
-def _per_row(tensor, T):
-    """This program's head, in a (B, H, T) tensor."""
-    return tensor + (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * T
+def _per_row(tensor, OWN: tl.constexpr):
+    """This program's head, in a tensor with one number for each row, padded to whole tiles."""
+    head = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    return tensor + head * tl.num_programs(0) * OWN
 
 
 @triton.jit
@@ -65,7 +67,7 @@ def _attention_forward(
             y = tl.dot(p.to(q.dtype), _load(V, sv, columns, T, D), y * shrink[:, None])
             top = new_top
     tl.store(_tile(Y, sy, rows, D), y / total[:, None], rows[:, None] < T)
-    tl.store(_per_row(log_sums, T) + rows, top + tl.log2(total), rows < T)
+    tl.store(_per_row(log_sums, OWN) + rows, top + tl.log2(total))
 
 
 @triton.jit
@@ -77,10 +79,10 @@ def _attention_queries(
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN
     rows = first + tl.arange(0, OWN)
     q, dy = _load(Q, sq, rows, T, D), _load(dY, sd, rows, T, D)
-    log_sum = tl.load(_per_row(log_sums, T) + rows, rows < T, 0.0)
+    log_sum = tl.load(_per_row(log_sums, OWN) + rows)
     # Softmax's gradient is p * (dp - mean), where mean = sum(p * dp), which equals sum(y * dy).
     mean = tl.sum(_load(Y, sy, rows, T, D).to(tl.float32) * dy.to(tl.float32), 1)
-    tl.store(_per_row(means, T) + rows, mean, rows < T)
+    tl.store(_per_row(means, OWN) + rows, mean)
     dq = tl.zeros([OWN, D], tl.float32)
     for diagonal in tl.static_range(2):
         for start in range(first * diagonal, first + OWN * diagonal, STEP):
@@ -108,8 +110,8 @@ def _attention_keys(
         for start in range(first + OWN * later, T if later else first + OWN, STEP):
             rows = start + tl.arange(0, STEP)
             q, dy = _load(Q, sq, rows, T, D), _load(dY, sd, rows, T, D)
-            log_sum = tl.load(_per_row(log_sums, T) + rows, rows < T, 0.0)
-            mean = tl.load(_per_row(means, T) + rows, rows < T, 0.0)
+            log_sum = tl.load(_per_row(log_sums, OWN) + rows)
+            mean = tl.load(_per_row(means, OWN) + rows)
             p = tl.exp2(tl.dot(k, q.T) * (scale * LOG2E) - log_sum[None, :])  # (keys, queries)
             if not later:
                 p = tl.where(rows[None, :] >= columns[:, None], p, 0.0)
@@ -120,13 +122,13 @@ def _attention_keys(
     tl.store(_tile(dV, sg, columns, D), dv, columns[:, None] < T)
 
 
-def _launch(kernel: Any, tile: tuple[int, ...], tensors: list[Tensor], laid: list[Tensor]) -> None:
+def _launch(kernel: Any, tile: tuple[Any, ...], tensors: list[Tensor], laid: list[Tensor]) -> None:
     """One program for each tile of each head. `laid` are the tensors whose strides it needs."""
     B, H, T, D = tensors[0].shape
-    own, step, warps, stages = tile if D * tensors[0].itemsize <= 128 else SMALL
+    own, step, stages, registers = tile if D * tensors[0].itemsize <= 128 else SMALL
     kernel[triton.cdiv(T, own), H, B](
         *tensors, *(t.stride()[:3] for t in laid), T, D**-0.5, D, own, step,
-        num_warps=warps, num_stages=stages,
+        num_warps=4, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
 
 
@@ -135,7 +137,7 @@ class _FlashAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         B, H, T, D = q.shape
         y = q.new_empty(B, T, H, D).transpose(1, 2)  # so that joining the heads copies nothing
-        log_sums = q.new_empty(B, H, T, dtype=torch.float32)
+        log_sums = q.new_empty(B, H, T + -T % FORWARD[0], dtype=torch.float32)
         _launch(_attention_forward, FORWARD, [q, k, v, y, log_sums], [q, k, v, y])
         ctx.save_for_backward(q, k, v, y, log_sums)
         return y

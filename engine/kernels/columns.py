@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS, COLUMNS, TILES = 32, 128, 4  # a program takes TILES tiles of ROWS x COLUMNS
+ROWS, COLUMNS, TILES = 32, 128, 8  # a program takes TILES tiles of ROWS x COLUMNS
 
 
 @triton.jit

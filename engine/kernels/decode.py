@@ -9,14 +9,30 @@ from torch import Tensor, nn
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MOST_ROWS = 16  # with more samples than this, torch's matmuls are the better ones
-ONE, MANY = (4, 1024, 4, 1), (16, 256, 4, 4)  # outputs a program makes, depth, warps, stages
-KEYS, KEY_WARPS = 256, 8
-OVERLAP = True
+ONE, MANY = (4, 4), (16, 8)  # for one row and for more: outputs that a program makes, and warps
+DEPTH = 1024  # columns that it takes at a time, for more than one row
+KEYS, KEY_WARPS = 512, 16
 
 
 def _overlaps(x: Tensor) -> bool:
     """From compute capability 9.0, a kernel can be launched while the one before still runs."""
-    return OVERLAP and x.is_cuda and torch.cuda.get_device_capability(x.device) >= (9, 0)
+    return x.is_cuda and torch.cuda.get_device_capability(x.device) >= (9, 0)
+
+
+@triton.jit
+def _block(pointer, rows, count, start, K: tl.constexpr, BK: tl.constexpr):
+    """BK columns of some rows of a (count, K) matrix."""
+    k = start + tl.arange(0, BK)[None, :]
+    return tl.load(pointer + rows[:, None] * K + k, (rows[:, None] < count) & (k < K), 0.0)
+
+
+@triton.jit
+def _normed(x, mean, rstd, gain, shift, start, K: tl.constexpr, BK: tl.constexpr):
+    if gain is not None:
+        x = (x - mean) * rstd * _block(gain, tl.arange(0, 1), 1, start, K, BK)
+        if shift is not None:
+            x += _block(shift, tl.arange(0, 1), 1, start, K, BK)
+    return x
 
 
 @triton.jit
@@ -24,41 +40,39 @@ def _decode_linear(
     xs, weights, bias, gain, shift, residual, out, M, eps,
     N: tl.constexpr, K: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr,
     ROWS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WHOLE: tl.constexpr,
+    SPLIT: tl.constexpr,
 ):  # fmt: skip
-    rows, outputs = tl.arange(0, ROWS)[:, None], tl.program_id(0) * BN + tl.arange(0, BN)
-    weights, ks = weights + outputs[:, None] * K, tl.arange(0, BK)[None, :]
+    rows, outputs = tl.arange(0, ROWS), tl.program_id(0) * BN + tl.arange(0, BN)
     # The weights do not depend on the kernel before this one: fetch while it finishes.
-    w = tl.load(weights + ks, (outputs[:, None] < N) & (ks < K), 0.0)
+    w = _block(weights, outputs, N, 0, K, BK)
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
+    x, mean, rstd = _block(xs, rows, M, 0, K, WHOLE).to(tl.float32), 0.0, 1.0
     if gain is not None:  # every program works out the norm for itself
-        every = tl.arange(0, WHOLE)[None, :]
-        row = tl.load(xs + rows * K + every, (rows < M) & (every < K), 0.0).to(tl.float32)
-        mean = tl.sum(row, 1, keep_dims=True) / K
-        row = tl.where(every < K, row - mean, 0.0)
-        rstd = tl.rsqrt(tl.sum(row * row, 1, keep_dims=True) / K + eps)
-    y = tl.zeros([ROWS, BN], tl.float32)
-    for start in tl.static_range(0, K, BK):
-        k = start + ks
-        if start > 0:
-            w = tl.load(weights + k, (outputs[:, None] < N) & (k < K), 0.0)
-        x = tl.load(xs + rows * K + k, (rows < M) & (k < K), 0.0)
-        if gain is not None:
-            x = (x - mean) * rstd * tl.load(gain + k, k < K, 0.0)
-            if shift is not None:
-                x += tl.load(shift + k, k < K, 0.0)
-        if ROWS == 1:
-            y += tl.sum(w.to(tl.float32) * x.to(tl.float32), 1)[None, :]
-        else:
-            y = tl.dot(x.to(w.dtype), w.T, y)
+        mean = tl.sum(x, 1, keep_dims=True) / K
+        off = tl.where(tl.arange(0, WHOLE)[None, :] < K, x - mean, 0.0)
+        rstd = tl.rsqrt(tl.sum(off * off, 1, keep_dims=True) / K + eps)
+    if ROWS == 1:  # too little for the tensor cores
+        y = tl.sum(w * _normed(x, mean, rstd, gain, shift, 0, K, WHOLE), 1)[None, :]
+    else:
+        y = tl.zeros([SPLIT, ROWS, BN], tl.float32)  # each warp sums a part of the columns
+        for k in tl.static_range(0, K, BK):
+            if BK < WHOLE:
+                x = _block(xs, rows, M, k, K, BK)
+            ahead = _block(weights, outputs, N, k + BK, K, BK)
+            left = _normed(x, mean, rstd, gain, shift, k, K, BK).to(w.dtype)
+            left = left.reshape(ROWS, SPLIT, BK // SPLIT).permute(1, 0, 2)
+            y = tl.dot(left, w.reshape(BN, SPLIT, BK // SPLIT).permute(1, 2, 0), y)
+            w = ahead
+        y = tl.sum(y, 0)
     if bias is not None:
         y += tl.load(bias + outputs, outputs < N, 0.0)[None, :]
     if GELU == "tanh":
         y *= tl.sigmoid(1.5957691216 * (y + 0.044715 * y * y * y))
     if GELU == "none":
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067812)
-    at, inside = rows * N + outputs[None, :], (rows < M) & (outputs[None, :] < N)
+    at, inside = rows[:, None] * N + outputs[None, :], (rows[:, None] < M) & (outputs[None, :] < N)
     if residual is not None:
         y += tl.load(residual + at, inside, 0.0)
     tl.store(out + at, y, inside)
@@ -74,14 +88,15 @@ def linear(
     """residual + gelu(layer(norm(x))), for a few rows. gelu is nn.GELU's `approximate`, or ""."""
     N, K = layer.weight.shape
     M, out = x.numel() // K, x.new_empty(*x.shape[:-1], N)
-    BN, BK, warps, stages = ONE if M == 1 else MANY
+    BN, warps = ONE if M == 1 else MANY
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     residual = None if residual is None else residual.expand_as(out).contiguous()
-    whole = triton.next_power_of_2(K)
+    whole = max(16 * warps, triton.next_power_of_2(K))
+    rows, depth = (1, whole) if M == 1 else (MOST_ROWS, min(DEPTH, whole))
     _decode_linear[(triton.cdiv(N, BN),)](
         x.contiguous(), layer.weight, layer.bias, gain, shift, residual, out, M, eps,
-        N, K, gelu, _overlaps(x), 1 if M == 1 else MOST_ROWS, BN, max(16, min(BK, whole)), whole,
-        num_warps=warps, num_stages=stages, launch_pdl=_overlaps(x),
+        N, K, gelu, _overlaps(x), rows, BN, depth, whole, warps,
+        num_warps=warps, launch_pdl=_overlaps(x),
     )  # fmt: skip
     return out
 
@@ -121,9 +136,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, memory: Tensor, position: Tensor) ->
     """Write k and v (B, H, 1, D) into `memory` at `position`, and attend up to there."""
     B, H, _, D = q.shape
     out = q.new_empty(q.shape)
+    keys = min(KEYS, KEYS * 64 // D, triton.next_power_of_2(memory.shape[3]))
     _decode_attention[H, B](
         q, k, v, *memory, position, out, *(t.stride()[:2] for t in (q, k, v)), D**-0.5,
-        memory.shape[3], H // k.shape[1], D, KEYS, _overlaps(q),
+        memory.shape[3], H // k.shape[1], D, keys, _overlaps(q),
         num_warps=KEY_WARPS, launch_pdl=_overlaps(q),
     )  # fmt: skip
     return out

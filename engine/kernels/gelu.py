@@ -25,8 +25,8 @@ CURVES = {
     "tanh": (0.7978845608, 0.0356774081, 0.0),
     "none": (0.7975078843, 0.0370056460, -0.0003515168),
 }
-Tile = tuple[int, int, int, int, int, int]  # rows, columns, depth, warps, stages, programs per SM
-TILES: list[Tile] = [(128, 128, 64, 8, 3, 0), (128, 256, 64, 8, 3, 0)]
+Tile = tuple[int, int, int, int]  # rows, columns, warps, pipeline stages
+TILES: list[Tile] = [(128, 128, 8, 3), (128, 128, 4, 2)]
 _ON_GPU = tl.constexpr(os.environ.get("TRITON_INTERPRET") != "1")
 
 
@@ -42,62 +42,64 @@ def _tanh(x):
 
 @triton.jit
 def _finish(
-    x, out, slopes, bias, m, n, N,
+    x, out, turned, slopes, bias, m, n, N,
     BACKWARD: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """What follows the matmul, for the tile x at (m, n)."""
     columns = n + tl.arange(0, x.shape[1])
     if BACKWARD:  # the chain rule; `bias` is the bias's gradient
-        x *= slopes.load([m, n]).to(tl.float32)
-        out.store([m, n], x.to(out.dtype))
+        y = x * slopes.load([m, n]).to(tl.float32)
         if bias is not None:
-            tl.atomic_add(bias + columns, tl.sum(x, 0), columns < N, sem="relaxed")
+            tl.atomic_add(bias + columns, tl.sum(y, 0), columns < N, sem="relaxed")
     else:  # keep GELU's slope rather than its input: backward then only multiplies
         if bias is not None:
             x += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)[None, :]
         square = tl.minimum(x * x, 50.0)  # tanh is +-1 from here on
         gate = 0.5 + 0.5 * _tanh(x * (A + square * (B + square * C)))
         y = x * gate
-        out.store([m, n], y.to(out.dtype))
         slope = gate + (y - y * gate) * (2 * A + square * (6 * B + square * (10 * C)))
-        slopes.store([m, n], slope.to(out.dtype))
+        slopes.store([m, n], slope.to(slopes.dtype))
+    y = y.to(out.dtype)
+    out.store([m, n], y)
+    if turned is not None:
+        turned.store([n, m], y.T)
 
 
 @triton.jit
 def _gelu_matmul(
-    xs, weights, out, slopes, bias, M, N, K,
+    xs, weights, out, turned, slopes, bias, scale, N, K,
     BACKWARD: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, FLATTEN: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BY_ROWS: tl.constexpr,
 ):  # fmt: skip
-    across = tl.cdiv(N, BN)
-    for tile in tl.range(
-        tl.program_id(0), tl.cdiv(M, BM) * across, tl.num_programs(0), flatten=FLATTEN
-    ):
-        m, n = tile // across * BM, tile % across * BN
-        x = tl.zeros([BM, BN], tl.float32)
-        for k in range(tl.cdiv(K, BK)):
-            w = weights.load([k * BK, n]) if BACKWARD else weights.load([n, k * BK]).T
-            x = tl.dot(xs.load([m, k * BK]), w, x)
-        # By halves, which needs half the registers and half the shared memory.
-        left, right = x.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
-        _finish(left, out, slopes, bias, m, n, N, BACKWARD, A, B, C)
-        _finish(right, out, slopes, bias, m, n + BN // 2, N, BACKWARD, A, B, C)
+    m, n = tl.program_id(1) * BM, tl.program_id(0) * BN
+    x = tl.zeros([BM, BN], tl.float32)
+    for k in range(0, K, BK):
+        x = tl.dot(xs.load([m, k]), weights.load([n, k]).T if BY_ROWS else weights.load([k, n]), x)
+    if scale is not None:
+        x *= tl.load(scale)
+    # By halves, which needs half the registers and half the shared memory.
+    left, right = x.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
+    _finish(left, out, turned, slopes, bias, m, n, N, BACKWARD, A, B, C)
+    _finish(right, out, turned, slopes, bias, m, n + BN // 2, N, BACKWARD, A, B, C)
 
 
 def gelu_matmul(
-    x: Tensor, weight: Tensor, slopes: Tensor, bias: Tensor | None, curve: str | None, tile: Tile
-) -> Tensor:
-    """gelu(x @ weight.T + bias), filling `slopes`; with no curve, x @ weight * slopes."""
-    BM, BN, BK, warps, stages, per_sm = tile
-    out, (M, N) = torch.empty_like(slopes), slopes.shape
+    x: Tensor, weight: Tensor, slopes: Tensor, bias: Tensor | None, curve: str | None, tile: Tile,
+    scale: Tensor | None = None, turned: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """gelu(x @ weight + bias), filling `slopes`; with no curve, x @ weight * slopes.
+
+    For FP8, the product is multiplied by `scale`, and the result's transpose fills `turned`.
+    """
+    (BM, BN, warps, stages), BK, (M, N) = tile, 128 // x.itemsize, slopes.shape
+    out, by_rows = torch.empty_like(slopes, dtype=x.dtype), weight.stride(0) == 1
     describe = TensorDescriptor.from_tensor  # tiles that overhang an edge are handled for us
-    programs = triton.cdiv(M, BM) * triton.cdiv(N, BN)
-    if per_sm and x.is_cuda:
-        programs = per_sm * torch.cuda.get_device_properties(x.device).multi_processor_count
-    _gelu_matmul[(programs,)](
-        describe(x, [BM, BK]), describe(weight, [BN, BK] if curve else [BK, BN]),
-        describe(out, [BM, BN // 2]), describe(slopes, [BM, BN // 2]), bias, M, N, x.shape[1],
-        not curve, *CURVES[curve or "tanh"], BM, BN, BK, per_sm > 0,
+    _gelu_matmul[triton.cdiv(N, BN), triton.cdiv(M, BM)](
+        describe(x, [BM, BK]),
+        describe(weight.T, [BN, BK]) if by_rows else describe(weight, [BK, BN]),
+        describe(out, [BM, BN // 2]), None if turned is None else describe(turned, [BN // 2, BM]),
+        describe(slopes, [BM, BN // 2]), bias, scale, N, x.shape[1],
+        not curve, *CURVES[curve or "tanh"], BM, BN, BK, by_rows,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
@@ -111,7 +113,7 @@ class _MLP(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         rows = x.flatten(0, -2).contiguous()
         slopes = x.new_empty(len(rows), len(up))
-        middle = gelu_matmul(rows, up, slopes, up_bias, curve, tiles[0])
+        middle = gelu_matmul(rows, up.T, slopes, up_bias, curve, tiles[0])
         ctx.save_for_backward(rows, middle, slopes)
         ctx.fixed = up, up_bias, down, down_bias, tiles[1], x.shape
         return F.linear(middle.view(*x.shape[:-1], -1), down, down_bias)
@@ -139,7 +141,7 @@ def best_tiles(tokens: int, C: int, width: int) -> tuple[Tile, Tile] | None:
 
         def run() -> None:
             if forward:
-                gelu_matmul(x, up, slopes, None, "tanh", forward)
+                gelu_matmul(x, up.T, slopes, None, "tanh", forward)
             if backward:
                 gelu_matmul(x, down, slopes, None, None, backward)
             if not (forward or backward):

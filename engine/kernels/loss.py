@@ -37,11 +37,12 @@ def _cross_entropy(
     tl.store(losses + row, tl.where(target >= 0, log_sum * 0.6931471805599453 - right, 0.0))
 
     if BACKWARD:
+        scale = tl.where(target >= 0, SCALE, 0.0)
         for start in tl.static_range(0, WIDTH, LANES * 8):
             x = _read(logits, start, tile, V, WIDTH, LANES, "evict_first")
             grad = tl.exp2(x - log_sum)
             grad = tl.where(start + tile == target, grad - 1, grad)
-            tl.store(out + start + tile, grad * SCALE, start + tile < WIDTH)
+            tl.store(out + start + tile, grad * scale, start + tile < WIDTH)
 
 
 @triton.jit

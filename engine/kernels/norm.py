@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from engine.linear import total_of
 
-FORWARD_TILE, BACKWARD_TILE = 2048, 2048  # values that a program holds at once
-PROGRAMS_PER_SM = 4
+FORWARD_TILE, BACKWARD_TILE = 2048, 4096  # values that a program holds at once
+PROGRAMS_PER_SM = 2
 
 
 @triton.jit
