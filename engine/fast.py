@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine import parallel
+from engine.allocator import keep_freed_memory
 from engine.attention import fastest_attention
 from engine.blocks import set_up_blocks, share
 from engine.flat import Flat, FlatAdamW
@@ -29,6 +30,8 @@ from model.build import split_head
 
 class FastEngine(Engine):
     def set_up(self) -> None:
+        if not self.plan.cuda:
+            keep_freed_memory()
         self.flat = Flat(self.model, self.dtype, self.device)
         if parallel.active():
             dist.broadcast(self.flat.masters, 0)
