@@ -52,11 +52,11 @@ def train(run: Run) -> None:
         run.save(resumable=False)
         run.sample()
 
-    step, rows = fitted(engine, train_step), run.rows
+    step, rows = fitted(engine, train_step), run.rows  # fitted: retries if memory runs out
     if s.profile:
         step, rows = profiled(run, step, rows)
     log.restart_clock()
-    while run.iter < s.max_iters and not run.stop.wanted():
+    while run.goes_on():  # until max_iters, or Ctrl-C, max_minutes or patience
         # The rows, the rate and dropout depend on the step's number alone. So a checkpoint needs
         # no more than that number to continue exactly, on any number of processes.
         lr = learning_rate(s, run.iter)
@@ -72,7 +72,7 @@ def train(run: Run) -> None:
             run.sample()
             log.restart_clock()
 
-    if run.state["evaluated_at"] < run.iter and not run.stop.signal:
+    if not run.evaluated and not run.stop.signal:
         run.evaluate()
     run.finish()
 

@@ -56,7 +56,8 @@ def named_card(name: str) -> Hardware:
 def peak_flops(hw: Hardware, dtype: str) -> tuple[float, str]:
     """FLOP/s, and where the figure comes from."""
     if hw.cuda and (card := _entry(hw.name)):
-        return CARDS[card][3 if dtype == "float32" else 2] * 1e12, "the data sheet"
+        _, _, half, full = CARDS[card]
+        return (full if dtype == "float32" else half) * 1e12, "the data sheet"
     return measure_flops(hw.device, dtype), "a measured matmul rate"
 
 

@@ -5,7 +5,6 @@ rename is all or nothing, so a crash or a full disk at any moment leaves a whole
 """
 
 import os
-import shutil
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -19,6 +18,7 @@ from torch import Tensor
 from briskgpt.errors import UserError
 from engine import parallel
 from engine.device import free_memory
+from engine.folder import UNSAVED, remove
 from engine.optim import EPS, weight_groups
 from engine.plain import Engine
 from model import hf
@@ -82,10 +82,6 @@ def _publish(new: Path, path: Path) -> None:
         with file.open("r+b") as opened:
             os.fsync(opened.fileno())
     new.replace(path)
-
-
-def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def best_loss(out_dir: Path) -> float:
@@ -160,10 +156,10 @@ class Saver:
     def check(self) -> None:
         if error := self.error:
             self.error = None
-            raise UserError(
-                f"Saving to {self.out_dir} failed ({error}). The last whole checkpoint is as it "
-                f"was: make room, then continue with --init_from=resume."
-            )
+            then = "start again"
+            if (self.out_dir / "ckpt.pt").exists():
+                then = "continue from the last whole checkpoint with --init_from=resume"
+            raise UserError(f"Saving to {self.out_dir} failed ({error}). Make room, then {then}.")
 
     def _work(self) -> None:
         device = next((p.device for p in self.bundle.model.parameters() if p.is_cuda), None)
@@ -174,21 +170,22 @@ class Saver:
                     if not self.waiting:
                         self.thread = None
                         return
-                    name = min(self.waiting)  # best/ first: ckpt.pt vouches for it
-                    write = self.waiting.pop(name)
-                    if name == "ckpt.pt":
-                        self.outdated.clear()
-                new = self.out_dir / f"{name}.partial"
-                try:
-                    _remove(new)
-                    write(new)
-                except _Outdated:
-                    pass
-                except Exception as error:
-                    self.error = error
-                del write  # and with it, the snapshot
-                with suppress(OSError):
-                    _remove(new)
+                    # Both at once, or a stream of new bests would keep ckpt.pt waiting for ever.
+                    writes, self.waiting = self.waiting, {}
+                    self.outdated.clear()
+                for name in sorted(writes):  # best/ first: ckpt.pt vouches for it
+                    self._attempt(writes.pop(name), self.out_dir / f"{name}.partial")
+
+    def _attempt(self, write: Callable[[Path], None], new: Path) -> None:
+        try:
+            remove(new)
+            write(new)
+        except _Outdated:
+            pass
+        except Exception as error:
+            self.error = error
+        with suppress(OSError):
+            remove(new)
 
     def _write_state(self, new: Path, state: dict[str, Any]) -> None:
         with new.open("wb") as opened:
@@ -198,6 +195,7 @@ class Saver:
             except RuntimeError as error:
                 raise file.error or error from None
         _publish(new, self.out_dir / "ckpt.pt")
+        remove(self.out_dir / UNSAVED)
 
     def _write_best(self, new: Path, weights: Weights, notes: dict[str, str]) -> None:
         new.mkdir()
@@ -207,4 +205,5 @@ class Saver:
             _publish(new / name, best / name)
         else:
             write_folder(new, self.bundle, weights, **notes)
+            remove(best)  # if it is there, it has lost its weights
             _publish(new, best)

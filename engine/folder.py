@@ -17,6 +17,7 @@ from engine.settings import Settings
 
 FORMAT = 1  # of run.json, metrics.jsonl and samples.jsonl
 OURS = "ckpt.pt", "best", "metrics.jsonl", "samples.jsonl", "run.json", "report.html"
+UNSAVED = ".unsaved"  # marks a run until its first checkpoint: it has nothing worth keeping yet
 
 
 def _lock(out_dir: Path) -> BaseFileLock:
@@ -30,12 +31,23 @@ def _lock(out_dir: Path) -> BaseFileLock:
     return lock
 
 
+def nearest(path: Path) -> Path:
+    """`path`, or the closest of its parents that exists."""
+    return next(p for p in (path, *path.absolute().parents) if p.exists())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def check(s: Settings) -> None:
     """Refuse a folder that this run may not write to, and touch nothing."""
     out_dir = Path(s.out_dir)
-    nearest = next(p for p in (out_dir, *out_dir.absolute().parents) if p.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"{nearest} is not a folder that you can write to. Change --out_dir.")
+    if not (there := nearest(out_dir)).is_dir() or not os.access(there, os.W_OK):
+        raise UserError(f"{there} is not a folder that you can write to. Change --out_dir.")
     if (out_dir / ".lock").exists():
         _lock(out_dir).release()
     if s.init_from == "resume":
@@ -47,12 +59,16 @@ def check(s: Settings) -> None:
             f"A new run in {out_dir} would replace the weights that it starts from. "
             "Choose another --out_dir, or continue the run with --init_from=resume."
         )
-    # A run that died before its first checkpoint has left nothing worth keeping.
-    unfinished = (out_dir / "run.json").exists() and not (out_dir / "ckpt.pt").exists()
-    if not (s.overwrite or unfinished) and any((out_dir / name).exists() for name in OURS[:2]):
+    found = [name for name in OURS if (out_dir / name).exists()]
+    if "ckpt.pt" in found and not s.overwrite:
         raise UserError(
             f"{out_dir} already holds a run. Continue it with --init_from=resume, "
             "replace it with --overwrite=True, or choose another --out_dir."
+        )
+    if found and not (s.overwrite or (out_dir / UNSAVED).exists()):
+        raise UserError(
+            f"{out_dir} already holds {', '.join(found)}, which a new run would replace. "
+            "Allow that with --overwrite=True, or choose another --out_dir."
         )
 
 
@@ -61,14 +77,18 @@ def claim(s: Settings, about: dict[str, Any]) -> BaseFileLock:
     out_dir = Path(s.out_dir)
     out_dir.mkdir(parents=True, exist_ok=True)
     lock = _lock(out_dir)
-    about = {"format": FORMAT, "version": __version__, "settings": asdict(s)} | about | _code()
+    settings = asdict(s)
+    about = {"format": FORMAT, "version": __version__, "settings": settings} | about | _code()
     if s.init_from != "resume":
-        for path in (out_dir / name for name in OURS):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        (out_dir / UNSAVED).touch()
+        for name in OURS:
+            remove(out_dir / name)
     else:
-        with suppress(OSError, ValueError, KeyError):  # the run still began where it began
+        with suppress(
+            OSError, ValueError, KeyError, TypeError
+        ):  # the run still began where it began
             before = json.loads((out_dir / "run.json").read_bytes())
-            about["settings"]["init_from"] = before["settings"]["init_from"]
+            settings["init_from"] = before["settings"]["init_from"]
     write_whole(out_dir / "run.json", json.dumps(about, indent=2))
     return lock
 
@@ -103,7 +123,6 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 def rewind(path: Path, step: int) -> None:
     """Drop what was logged after the checkpoint at `step`: the resumed run will log it again."""
-    kept = (
-        r for r in read_lines(path) if r["iter"] < step or r["iter"] == step and "loss" not in r
-    )
+    # Step n's loss comes after checkpoint n; evaluation n and its sample come before.
+    kept = (record for record in read_lines(path) if record["iter"] + ("loss" in record) <= step)
     write_whole(path, "".join(json.dumps(record) + "\n" for record in kept))

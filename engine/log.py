@@ -5,13 +5,14 @@ import math
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from briskgpt.errors import UserError
+from briskgpt.errors import UserError, notice
 from engine import folder, parallel
 from engine.device import Plan
 from engine.settings import Settings
@@ -21,13 +22,18 @@ from engine.wandb_log import WandbLog
 LAG = 2  # steps between queueing a step on the GPU and reading its loss, so the GPU never waits
 
 
+def say(text: str) -> None:
+    notice(text, sys.stdout)
+
+
 class Log:
+    say = staticmethod(say)
+
     def __init__(
         self, s: Settings, plan: Plan, step_seconds_at_peak: float, state: dict[str, Any]
     ) -> None:
         self.s, self.plan, self.at_peak, self.state = s, plan, step_seconds_at_peak, state
-        self.speaks = parallel.rank() == 0
-        self.writes = self.speaks and not s.eval_only
+        self.writes = parallel.rank() == 0 and not s.eval_only
         self.pending: deque[tuple[Any, ...]] = deque()
         self.mfu, self.bar = 0.0, None
         self.telemetry = Telemetry(plan.device if self.writes else "")
@@ -38,10 +44,6 @@ class Log:
             if sys.stdout.isatty():
                 self.bar = _progress_bar(s.max_iters, state["iter_num"])
         self.restart_clock()
-
-    def say(self, text: str) -> None:
-        if self.speaks:
-            print(text, flush=True)
 
     def record(self, name: str, record: dict[str, Any]) -> None:
         if self.writes:
@@ -81,27 +83,33 @@ class Log:
             self.state["seconds"] += seconds
             self.mfu = 100 * self.at_peak / seconds
             self.telemetry.watch(seconds, data_seconds)
-            if self.bar:
-                self.bar.update(
-                    0, completed=n + 1, description=f"loss {loss:.4f}, mfu {self.mfu:.1f}%"
-                )
-            if n % self.s.log_interval == 0:
-                if not self.bar:
-                    timing = f"time {seconds * 1e3:.2f}ms, mfu {self.mfu:.2f}%"
-                    self.say(f"iter {n}: loss {loss:.4f}, {timing}")
-                speed = self.s.rows * self.s.block_size / seconds
-                record = {
-                    "iter": n,
-                    "loss": loss,
-                    "lr": lr,
-                    "grad_norm": norm if math.isfinite(norm) else None,
-                }
-                self._measured(
-                    n + 1, record | {"tokens_per_s": speed, "mfu": self.mfu} | self.telemetry.latest
-                )
+            self._show_step(n, lr, loss, norm, seconds)
+
+    def _show_step(self, n: int, lr: float, loss: float, norm: float, seconds: float) -> None:
+        if self.bar:
+            self.bar.update(0, completed=n + 1, description=f"loss {loss:.4f}, mfu {self.mfu:.1f}%")
+        if n % self.s.log_interval:
+            return
+        if not self.bar:
+            say(f"iter {n}: loss {loss:.4f}, time {seconds * 1e3:.2f}ms, mfu {self.mfu:.2f}%")
+        record = {
+            "iter": n,
+            "loss": loss,
+            "lr": lr,
+            "grad_norm": norm if math.isfinite(norm) else None,
+            "tokens_per_s": self.s.rows * self.s.block_size / seconds,
+            "mfu": self.mfu,
+        }
+        self._measured(n + 1, record | self.telemetry.latest)
+
+    def sample(self, n: int, sample: dict[str, str]) -> None:
+        self.record("samples.jsonl", {"iter": n} | sample)
+        text = sample["prompt"] + sample["text"]
+        text = "".join(c for c in text if c.isprintable() or c in "\n\t")  # no escape codes
+        say(f"sample at step {n}:\n  | " + text.strip().replace("\n", "\n  | "))
 
     def evaluation(self, n: int, lr: float, train_loss: float, val_loss: float) -> None:
-        self.say(f"step {n}: train loss {train_loss:.4f}, val loss {val_loss:.4f}")
+        say(f"step {n}: train loss {train_loss:.4f}, val loss {val_loss:.4f}")
         record = {"iter": n, "train/loss": train_loss, "val/loss": val_loss}
         self._measured(n, record | {"lr": lr, "mfu": self.mfu})
 
@@ -117,7 +125,8 @@ class Log:
     def close(self) -> None:
         self.telemetry.stop()
         if self.bar:
-            self.bar.stop()
+            with suppress(OSError):  # the terminal may have closed
+                self.bar.stop()
         if self.wandb:
             self.wandb.finish()
 
@@ -130,7 +139,7 @@ def diverged(what: str, s: Settings) -> UserError:
 
 
 def _progress_bar(total: int, done: int) -> Any:
-    from rich import progress
+    from rich import console, progress
 
     bar = progress.Progress(
         progress.BarColumn(),
@@ -139,7 +148,10 @@ def _progress_bar(total: int, done: int) -> Any:
         progress.TimeRemainingColumn(),
         refresh_per_second=4,
         transient=True,
+        console=console.Console(soft_wrap=True),  # a command that we print must stay one line
+        redirect_stderr=sys.stderr.isatty(),
     )
     bar.add_task("", total=total, completed=done)
     bar.start()
+    bar.console.show_cursor()  # a run that is killed could not bring it back
     return bar

@@ -1,6 +1,7 @@
 """The learning rate of each step, and the optimizers that use it."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +45,8 @@ def make_optimizers(model: nn.Module, s: Settings) -> list[torch.optim.Optimizer
         optimizers.append(Muon([p for p in matrices if p in inner], s.weight_decay))
         matrices = [p for p in matrices if p not in inner]
 
-    groups = [{"params": matrices, "weight_decay": s.weight_decay}, {"params": vectors}]
+    decayed: dict[str, Any] = {"params": matrices, "weight_decay": s.weight_decay}
+    groups = [decayed, {"params": vectors}]
     cuda = next(model.parameters()).is_cuda or any(p.is_cuda for p in matrices)
     adamw = torch.optim.AdamW(
         groups, betas=(s.beta1, s.beta2), eps=EPS, weight_decay=0.0, fused=True, capturable=cuda

@@ -25,6 +25,15 @@ P2P_FIX = (
 _hosts: Any = None  # a gloo group for decisions, which must not wait for the GPUs
 
 
+def launched() -> bool:
+    """Whether torchrun started this process."""
+    return "RANK" in os.environ
+
+
+def nodes() -> int:
+    return int(os.environ.get("GROUP_WORLD_SIZE", 1))
+
+
 def active() -> bool:
     return dist.is_available() and dist.is_initialized()
 
@@ -40,7 +49,7 @@ def size() -> int:
 def join(device: str, backend: str = "auto") -> None:
     """Meet the other processes, if torchrun started this one, and check that sums are right."""
     global _hosts
-    if "RANK" not in os.environ or active():
+    if not launched() or active():
         return
     if backend == "nccl" and not device.startswith("cuda"):
         notice(f"backend=nccl is for GPUs: using gloo on {device}")
@@ -69,7 +78,8 @@ def _round_name(store: Any, me: int, count: int) -> str:
         store.set(f"asks/{me}", name)
         name = store.get(f"answer/{name}").decode()
         store.set(f"{name}/has/{me}", "")
-    for other in range(1, count if me == 0 else 0):
+        return name
+    for other in range(1, count):
         while not store.check([f"{name}/has/{other}"]):
             store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
             time.sleep(0.005)
@@ -129,7 +139,7 @@ def mean(value: Tensor) -> Tensor:
 def most(number: int) -> int:
     """The largest of the processes' numbers, so that they all take one decision."""
     if active():
-        dist.all_reduce(numbers := torch.tensor(number), dist.ReduceOp.MAX, _hosts)
+        dist.all_reduce(numbers := torch.tensor(int(number)), dist.ReduceOp.MAX, _hosts)
         return int(numbers)
     return number
 

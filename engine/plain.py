@@ -44,9 +44,8 @@ class Engine:
 
     def micro_batches(self, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """A step's rows, in as few passes as fit. Their gradients add up to the whole step's."""
-        parts = list(
-            zip(x.split(self.micro_batch_size), y.split(self.micro_batch_size), strict=True)
-        )
+        B = self.micro_batch_size
+        parts = list(zip(x.split(B), y.split(B), strict=True))
         with self.no_sync():  # processes need to share only the finished sum
             yield from parts[:-1]
         yield parts[-1]
@@ -56,14 +55,12 @@ class Engine:
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """-log(the probability given to the right token), summed over the targets that count."""
+        self.runner.train(torch.is_grad_enabled())  # dropout is off in an evaluation
         # Autocast runs matmuls in half precision, and keeps norms and sums in fp32.
-        with (
-            torch.autocast(self.device.type, self.dtype)
-            if self.dtype.itemsize < 4
-            else nullcontext()
-        ):
-            logits = self.runner.train(torch.is_grad_enabled())(x)  # (B, T, V)
-        logits = logits.flatten(0, 1).float()
+        half = self.dtype != torch.float32
+        with torch.autocast(self.device.type, self.dtype) if half else nullcontext():
+            logits = self.runner(x)  # (B, T, V)
+        logits = logits.flatten(0, 1).float()  # (B * T, V)
         return F.cross_entropy(logits, y.flatten(), ignore_index=-1, reduction="sum")
 
     def backward(self, loss: Tensor) -> None:
@@ -74,7 +71,11 @@ class Engine:
         """Clip the gradient, move the weights against it, and clear it. Returns its norm."""
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.s.grad_clip or float("inf"))
+        weights = list(self.model.parameters())
+        norm = nn.utils.get_total_norm([p.grad for p in weights if p.grad is not None])
+        if self.s.grad_clip:
+            # The scaler skips only the optimizer whose gradient overflowed: keep NaN from others.
+            nn.utils.clip_grads_with_norm_(weights, self.s.grad_clip, norm.nan_to_num(torch.inf))
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
         self.scaler.update()

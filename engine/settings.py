@@ -1,6 +1,8 @@
 """Every setting of a training run. nanoGPT's keys keep their names, defaults and meanings."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from briskgpt.errors import UserError
 from engine.flags import key
@@ -90,6 +92,14 @@ class Settings:
 
     config: str = ""  # the last config file read, if any
 
+    def __post_init__(self) -> None:
+        # A shell leaves the ~ of --out_dir=~/run alone.
+        self.out_dir, self.init_from = map(os.path.expanduser, (self.out_dir, self.init_from))
+
+    @property
+    def checkpoint(self) -> Path:
+        return Path(self.out_dir, "ckpt.pt")
+
     @property
     def rows(self) -> int:
         """Rows in one step, over all processes."""
@@ -99,6 +109,9 @@ class Settings:
         """Refuse settings that are fine alone and wrong together."""
         scratch, llama = self.init_from == "scratch", self.arch == "llama"
         faults = {
+            "out_dir, init_from or dataset is empty. Give each a value, or leave it out.": (
+                "" in (self.out_dir, self.init_from, self.dataset)
+            ),
             f"n_embd={self.n_embd} is not a multiple of n_head={self.n_head}. Change either.": (
                 scratch and self.n_embd % self.n_head
             ),

@@ -1,106 +1,83 @@
 """From a command line to a run that is ready for its first step. Every refusal comes first."""
 
 import os
-import uuid
-from dataclasses import asdict, fields, replace
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
-from briskgpt.errors import UserError, notice
+from briskgpt.errors import UserError
 from data.sources import open_dataset
 from data.tokens import Dataset
-from engine import cost, defaults, device, folder, parallel
+from engine import announce, checkpoint, cost, defaults, device, folder, parallel, resume
 from engine.cards import peak_flops
-from engine.flags import convert
+from engine.feed import Feed
+from engine.fit import make_engine
 from engine.run import Run
 from engine.settings import Settings
 from model.build import Model, new_model
-from model.load import Bundle, from_checkpoint, load, read_checkpoint, start_lora
+from model.load import Bundle, from_checkpoint, load, start_lora
 
-# Settings that belong to one command, and that a resumed run does not get back.
-ONE_OFF = ("out_dir", "init_from", "overwrite", "eval_only", "profile", "config")
-NANOGPT_MACHINE = ("device", "dtype", "compile", "backend")  # its A100 defaults, not choices
+PADDING = 128  # a model may have fewer than this many tokens that no text has, as nanoGPT's do
 
 
 def start(given: dict[str, Any], argv: list[str]) -> Run:
-    s, stored = Settings(**given), {}
-    path = Path(s.out_dir, "ckpt.pt")
-    # torchrun and Slurm restart a job with its first command line: find the checkpoint it left.
-    restarts = (os.environ.get(f"{by}_RESTART_COUNT", "0") for by in ("TORCHELASTIC", "SLURM"))
-    several_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"  # only the failed one counts
-    restarted = any(count != "0" for count in restarts) or several_nodes and not s.overwrite
-    if s.init_from == "resume" and not path.is_file():
-        raise UserError(
-            f"There is no {path} to resume. Check --out_dir, or start without --init_from=resume."
-        )
-    if s.init_from == "resume" or (restarted and path.is_file()):
-        stored = read_checkpoint(path)
-        if s.init_from != "resume" and stored.get("launch") != launch(argv):
-            stored = {}
-    if stored:
-        given = given | {"init_from": "resume"}
-        s = resumed_settings(stored, given)
+    stored = resume.asked_for(Settings(**given))
+    s = resume.settings(stored, given, alone=not parallel.launched())
     s.check()
+    hw = open_machine(s)
+    if not stored and (stored := resume.left_by_this_job(s, argv)):
+        s = resume.settings(stored, given, alone=not parallel.launched())
+    resume.check_same_everywhere(stored, s.checkpoint)
+    if parallel.rank() == 0 and not s.eval_only:
+        folder.check(s)
 
+    bundle, data = open_model_and_data(s, stored)
+    s = settle(s, given, bundle.model, data)
+    if s.lora_rank and not stored:
+        start_lora(bundle, s.lora_rank)
+    feed, state = Feed(s, data), resume.progress(stored, data, argv)
+
+    plan, (peak, source), seconds = make_plan(
+        hw, s, bundle.model, parallel.size(), state["iter_num"]
+    )
+    engine = make_engine(bundle.model, s, plan, hw)
+    checkpoint.restore(engine, stored)
+    if s.deterministic:  # the grouping decides the rounding, so a resumed run needs the same
+        s.micro_batch_size = engine.micro_batch_size
+    announce.choices(engine, bundle.source)
+    if not s.eval_only:
+        announce.outlook(engine, feed, seconds, source)
+    return Run(engine, bundle, feed, state, peak)
+
+
+def open_machine(s: Settings) -> device.Hardware:
+    """Pick the device, and meet the other processes."""
     if s.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     hw = device.detect(s.device)
     device.choose(hw, s)  # its refusals should not wait for a download
-    if s.shard and "RANK" not in os.environ:
+    if s.shard and not parallel.launched():
         raise UserError("--shard=True splits a model over processes. Start it with torchrun.")
     parallel.join(hw.device, s.backend)
-    if parallel.rank() == 0 and not s.eval_only:
-        folder.check(s)
-    if parallel.most(step := stored.get("iter_num", -1)) != -parallel.most(-step):
-        raise UserError(f"The nodes see different files at {path}. Put out_dir on a shared disk.")
+    return hw
 
+
+def open_model_and_data(s: Settings, stored: dict[str, Any]) -> tuple[Bundle, Dataset]:
+    """A loaded model decides how the data is tokenized; a new one takes the data's vocabulary."""
     bundle = None
     if stored:
-        bundle = from_checkpoint(stored, path, dropout=s.dropout)
+        bundle = from_checkpoint(stored, s.checkpoint, dropout=s.dropout)
     elif s.init_from != "scratch":
         bundle = load(s.init_from, dropout=s.dropout)
     data = open_data(s, bundle)
     torch.manual_seed(s.seed)
     if bundle is None:
-        bundle = Bundle(
-            new_model(s.arch, asdict(s) | {"vocab_size": data.tokenizer.vocab_size}), None
-        )
+        shape = asdict(s) | {"vocab_size": data.tokenizer.vocab_size}
+        bundle = Bundle(new_model(s.arch, shape), None)
     bundle.tokenizer, bundle.template = bundle.tokenizer or data.tokenizer, data.template
-    s = settle(s, given, bundle.model, data)
-    if s.lora_rank and not stored:
-        start_lora(bundle, s.lora_rank)
-
-    plan, peak, seconds = make_plan(hw, s, bundle.model, parallel.size(), max(step, 0))
-    return Run(s, hw, plan, peak, seconds, bundle, data, progress(stored, data, argv), stored)
-
-
-def launch(argv: list[str]) -> list[str]:
-    """What a restarted job has in common with its first start, and other jobs do not."""
-    return [os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", ""), *argv]
-
-
-def resumed_settings(stored: dict[str, Any], given: dict[str, Any]) -> Settings:
-    skip = ONE_OFF + (() if "format" in stored else NANOGPT_MACHINE)
-    config = stored.get("config", {})
-    known = (setting for setting in fields(Settings) if setting.name not in skip)
-    saved = {f.name: convert(f, config[f.name]) for f in known if f.name in config}
-    before, s = Settings(**saved), Settings(**saved | given)
-    for name in "optimizer", "lora_rank":
-        if getattr(s, name) != getattr(before, name):
-            raise UserError(
-                f"The run has {name}={getattr(before, name)}, which resuming cannot change. "
-                f"Start a new run from its weights: --init_from={s.out_dir} and a new --out_dir."
-            )
-    changed = [f"{k} {saved[k]} -> {v}" for k, v in given.items() if saved.get(k, v) != v]
-    notice(
-        f"resuming {s.out_dir} at iter {stored.get('iter_num', 0)}"
-        + "; changed: " * bool(changed)
-        + ", ".join(changed)
-    )
-    return s
+    return bundle, data
 
 
 def open_data(s: Settings, bundle: Bundle | None) -> Dataset:
@@ -109,9 +86,10 @@ def open_data(s: Settings, bundle: Bundle | None) -> Dataset:
         s.dataset, tokenizer, encoding=s.encoding, field=s.field, val_fraction=s.val_fraction
     )
     size = bundle.model.config.vocab_size if bundle else data.tokenizer.vocab_size
-    if size < data.tokenizer.vocab_size or (
-        not tokenizer and size >= data.tokenizer.vocab_size + 128
-    ):
+    spare = size - data.tokenizer.vocab_size
+    if spare < 0 or (
+        spare >= PADDING and not tokenizer
+    ):  # then the sizes are all there is to go by
         raise UserError(
             f"{s.dataset} uses {data.tokenizer}, but the model has {size:,} tokens. "
             "Name the data that the model was trained on."
@@ -145,29 +123,7 @@ def make_plan(
     plan = device.choose(hw, s)
     peak = peak_flops(hw, plan.dtype)
     steps = 0 if s.eval_only else max(0, s.max_iters - done)
-    seconds = min(
-        steps * cost.step_seconds(model, s, plan, peak[0], ranks), 60 * s.max_minutes or 1e18
-    )
+    seconds = steps * cost.step_seconds(model, s, plan, peak[0], ranks)
+    if s.max_minutes:
+        seconds = min(seconds, 60 * s.max_minutes)
     return device.choose(hw, s, seconds), peak, seconds
-
-
-def progress(stored: dict[str, Any], data: Dataset, argv: list[str]) -> dict[str, Any]:
-    """The entries of ckpt.pt that say how far the run has come."""
-    state: dict[str, Any] = {
-        "iter_num": 0,
-        "seconds": 0.0,  # spent in steps
-        "evaluated_at": -1,
-        "first_val_loss": None,
-        "best_val_loss": float("inf"),
-        "evals_since_best": 0,
-        "run_id": uuid.uuid4().hex[:12],
-        "data": data.fingerprint,
-    }
-    state |= {name: stored[name] for name in state if name in stored}
-    state |= {"best_val_loss": float(state["best_val_loss"]), "launch": launch(argv)}
-    if state["data"] != data.fingerprint:
-        notice(
-            f"warning: {data.folder} is not the data that this run had; its best loss starts anew"
-        )
-        state |= {"evaluated_at": -1, "first_val_loss": None, "best_val_loss": float("inf")}
-    return state | {"data": data.fingerprint}

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 from engine import parallel
@@ -30,7 +31,8 @@ class Stop:
             os._exit(130)  # files are replaced by renaming, so this harms none
         self.heard = number
         if number == signal.SIGINT:
-            os.write(2, b"\nfinishing this step and saving; Ctrl-C again leaves at once\n")
+            with suppress(OSError):  # nobody may be reading any more
+                os.write(2, b"\nfinishing this step and saving; Ctrl-C again leaves at once\n")
 
     def wanted(self) -> bool:
         s = self.s

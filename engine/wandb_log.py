@@ -6,6 +6,9 @@ from typing import Any
 from briskgpt.errors import notice
 from engine.settings import Settings
 
+# Left alone, wandb waits without limit for a key, and at the end for a network that has gone.
+SECONDS = {"login_timeout": 5, "init_timeout": 20, "finish_timeout": 120}
+
 
 class WandbLog:
     def __init__(self, s: Settings, run_id: str) -> None:
@@ -13,6 +16,7 @@ class WandbLog:
         try:
             import wandb
 
+            limits = {k: v for k, v in SECONDS.items() if k in wandb.Settings.model_fields}
             options: dict[str, Any] = {
                 "project": s.wandb_project,
                 "name": s.wandb_run_name,
@@ -20,8 +24,7 @@ class WandbLog:
                 "dir": s.out_dir,
                 "id": run_id,  # kept in the checkpoint, so a resumed run continues the same curves
                 "resume": "allow",
-                # Left alone, it would wait for a key without limit and for a network for minutes.
-                "settings": wandb.Settings(login_timeout=5, init_timeout=20, console="off"),
+                "settings": wandb.Settings(console="off", **limits),
             }
             try:
                 self.run = wandb.init(**options)
