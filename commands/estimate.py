@@ -1,0 +1,186 @@
+"""The plan for a `train` command line, worked out with no GPU and no weights."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from briskgpt.errors import UserError, notice
+from engine.flags import key, read_flags
+from engine.settings import Settings
+
+if TYPE_CHECKING:
+    from model.load import Bundle
+
+# OpenAI's four sizes, so that they need no network: layers, heads, width.
+OPENAI = {
+    "gpt2": (12, 12, 768),
+    "gpt2-medium": (24, 16, 1024),
+    "gpt2-large": (36, 20, 1280),
+    "gpt2-xl": (48, 25, 1600),
+}
+QUICK = 20_000_000  # bytes of text that take a few seconds to tokenize
+UNKNOWN = 10**9  # tokens, assumed for a set that is not here
+
+
+@dataclass
+class Flags(Settings):
+    """The memory, time and disk that a run would take. Takes any `train` command line.
+
+    usage: briskgpt estimate [config.py ...] [--key=value ...]
+
+      briskgpt estimate config/train_gpt2.py --card=A100-40GB --ranks=8
+      briskgpt estimate --init_from=gpt2-xl --dataset=my_notes/ --lora_rank=8 --card=T4
+    """
+
+    card: str = key("", "a card by name, such as H100 or V100-32GB; empty: this machine")
+    ranks: int = key(1, "number of processes, one for each GPU", least=1)
+    json: bool = key(False, "print one JSON object")
+
+
+class Unread:
+    """Stands in for tokens that are not here, of which only the number matters."""
+
+    name, mask = "The data", None
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+
+    def __len__(self) -> int:
+        return self.tokens
+
+
+def outline(s: Settings, vocab_size: int = 50257) -> Bundle:
+    """The run's model with no weights in it, unless it is a checkpoint that is here anyway."""
+    import torch
+
+    from data.tokenizer import find_tokenizer
+    from model.build import empty_model
+    from model.hf import read_config
+    from model.load import Bundle, load
+
+    source, path = s.init_from, Path(s.init_from)
+    if source == "scratch":
+        arch, args = s.arch, asdict(s) | {"vocab_size": vocab_size}
+    elif source in OPENAI and not path.exists():
+        arch, args = "gpt2", dict(zip(("n_layer", "n_head", "n_embd"), OPENAI[source], strict=True))
+        source = "gpt2"  # all four have its tokenizer
+    elif path.suffix == ".pt" or (path.exists() and not (path / "config.json").exists()):
+        return load(source)
+    else:
+        arch, args = read_config(source)
+    with torch.device("meta"):
+        model = empty_model(arch, args)
+    return Bundle(model, None if source == "scratch" else find_tokenizer(source))
+
+
+def look_at_data(s: Settings, bundle: Bundle | None) -> tuple[Any, int, bool]:
+    """The data or a stand-in, the size of its vocabulary, and whether its length is known."""
+    from data.documents import Reader
+    from data.named import TOKENIZERS
+    from data.tokens import token_files
+    from engine.start import open_data
+
+    path, size = Path(s.dataset).expanduser(), 0
+    prepared = path.suffix == ".bin" or any(token_files(p, "train") for p in ("data" / path, path))
+    if not prepared and not s.dataset.startswith("hf:"):
+        with suppress(UserError):
+            size = sum(file.stat().st_size for file in Reader().find([s.dataset]))
+    if prepared or 0 < size <= QUICK:
+        try:
+            data = open_data(s, bundle)
+            return data, data.tokenizer.vocab_size, True
+        except UserError as error:
+            if prepared:
+                raise
+            notice(f"warning: {error}")  # perhaps only for want of a network
+    guess = f"about {size // 4:,} tokens, at 4 bytes each" if size else "a large set"
+    notice(f"{s.dataset} is not prepared, so it is taken to be {guess}")
+    tokens = Unread(max(2, size // 4) if size else UNKNOWN)
+    vocab_size = 256 if s.dataset in TOKENIZERS else 50257  # characters or bytes, else GPT-2's
+    return SimpleNamespace(train=tokens, val=tokens), vocab_size, size > 0
+
+
+def estimate(given: dict[str, Any], card: str, ranks: int) -> dict[str, Any]:
+    from engine import cost, device, resume
+    from engine.cards import named_card
+    from engine.fit import too_large
+    from engine.start import make_plan, settle
+    from model.load import from_checkpoint
+    from model.lora import add_lora
+
+    stored = resume.asked_for(Settings(**given))
+    s = resume.settings(stored, given, alone=ranks == 1)
+    s.check()
+    hw = named_card(card) if card else device.detect(s.device)
+    bundle = from_checkpoint(stored, s.checkpoint) if stored else None
+    bundle = bundle or (None if s.init_from == "scratch" else outline(s))
+    data, vocab_size, counted = look_at_data(s, bundle)
+    model = (bundle or outline(s, vocab_size)).model
+    s = settle(s, given, model, data)
+    if s.lora_rank and not stored:
+        add_lora(model, s.lora_rank)
+
+    done = stored.get("iter_num", 0)
+    plan, (peak, _), seconds = make_plan(hw, s, model, ranks, done)
+    rows = largest = cost.largest_micro_batch(model, s, plan, hw.memory, ranks)
+    if isinstance(s.micro_batch_size, int):
+        rows = min(s.micro_batch_size, -(-s.rows // ranks))
+    memory = cost.memory(model, s, plan, rows or 1, ranks)
+    fits = sum(memory.values()) <= hw.memory if hw.memory else None
+    if fits is False:
+        notice(f"warning: {too_large(s, f'at micro_batch_size={rows or 1}')}")
+    weights, trained = cost.count_weights(model)
+    has_length, tokens = counted or not s.epochs, s.rows * s.block_size
+    return {
+        "plan": str(plan),
+        "ranks": ranks,
+        "weights": weights,
+        "trained_weights": trained,
+        "tokens_per_step": tokens,
+        "micro_batch_size": rows or 1,
+        "largest_micro_batch": largest,
+        "memory_bytes": memory,
+        "total_bytes": sum(memory.values()),
+        "available_bytes": hw.memory or None,
+        "fits": fits,
+        "step_seconds": cost.step_seconds(model, s, plan, peak, ranks),
+        "steps": max(0, s.max_iters - done) if has_length else None,
+        "seconds": seconds if has_length else None,
+        "passes": s.max_iters * tokens / len(data.train) if counted else None,
+        "disk_bytes": cost.disk_bytes(model),
+    }
+
+
+def show(e: dict[str, Any]) -> None:
+    from engine.cost import GIB, clock
+
+    print(e["plan"])
+    print(f"model: {e['weights']:,} weights, {e['trained_weights']:,} trained")
+    print(f"step: {e['tokens_per_step']:,} tokens in about {e['step_seconds']:,.2f} s")
+    print(f"memory of each process, at micro_batch_size={e['micro_batch_size']}:")
+    for part, size in (e["memory_bytes"] | {"total": e["total_bytes"]}).items():
+        print(f"  {part:<12}{size / GIB:8.2f} GiB")
+    if room := e["available_bytes"]:
+        verdict = "it fits" if e["fits"] else "it does not fit"
+        print(f"  {'available':<12}{room / GIB:8.2f} GiB: {verdict}")
+    if e["steps"] is not None:
+        passes = f", {e['passes']:.3g} passes over the data" if e["passes"] else ""
+        print(f"time: about {clock(e['seconds'])} for {e['steps']:,} steps{passes}")
+    print(f"disk: up to {e['disk_bytes'] / GIB:.2f} GiB")
+
+
+def main(argv: list[str]) -> None:
+    given = read_flags(Flags, argv)
+    flags = Flags(**given)
+    flags.check()
+    given = {name: value for name, value in given.items() if name not in ("card", "ranks", "json")}
+    found = estimate(given, flags.card, flags.ranks)
+    if flags.json:
+        print(json.dumps(found))
+    else:
+        show(found)
