@@ -79,8 +79,7 @@ def time_step(s: Settings, hw: Hardware, steps: int, kernels: tuple[str, ...] = 
 
     if hw.cuda:  # by the GPU's clock, with steps queued one behind another as in training
         torch.cuda.reset_peak_memory_stats()
-        work(), work()
-        seconds = gpu_seconds(work, steps)
+        seconds = gpu_seconds(work, steps, with_host=True)
     else:
         seconds = median_seconds(lambda: work().item(), 1, steps)
     speed = s.rows * s.block_size / seconds

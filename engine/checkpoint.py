@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.utils import serialization
 
 from briskgpt.errors import UserError
 from engine import parallel
@@ -24,6 +25,7 @@ from engine.plain import Engine
 from model import hf
 from model.load import Bundle, weights_name, write_folder
 
+MOST_DELAY = 5.0  # seconds that a save may wait for a newer one to replace it
 Weights = dict[str, Tensor]
 
 
@@ -92,25 +94,22 @@ def best_loss(out_dir: Path) -> float:
     return float("inf")
 
 
-class _Outdated(Exception):
-    """The run's last state is waiting, so this write is no longer worth finishing."""
-
-
 class _File:
     """Torch reports a failed write as a RuntimeError about positions. This keeps the cause."""
 
-    def __init__(self, file: Any, outdated: threading.Event) -> None:
-        self.file, self.outdated, self.flush = file, outdated, file.flush
-        self.error: Exception | None = None
+    def __init__(self, file: Any) -> None:
+        self.file, self.flush = file, file.flush
+        self.error: OSError | None = None
 
     def write(self, data: Any) -> int:
         try:
-            if self.outdated.is_set():
-                raise _Outdated
-            return int(self.file.write(data))
-        except (OSError, _Outdated) as error:
+            size = self.file.write(data)
+        except OSError as error:
             self.error = self.error or error
             raise
+        if size > 2**20 and hasattr(os, "posix_fadvise"):  # start the disk now, not at the end
+            os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return int(size)
 
 
 class Saver:
@@ -119,7 +118,7 @@ class Saver:
     def __init__(self, out_dir: Path, bundle: Bundle) -> None:
         self.out_dir, self.bundle = out_dir, bundle
         self.waiting: dict[str, Callable[[Path], None]] = {}
-        self.lock, self.outdated = threading.Lock(), threading.Event()
+        self.lock, self.hurry = threading.Lock(), threading.Event()
         self.thread: threading.Thread | None = None
         self.error: Exception | None = None
 
@@ -142,15 +141,19 @@ class Saver:
                 self.waiting["best"] = lambda new: self._write_best(new, weights, best)
             if state:
                 self.waiting["ckpt.pt"] = lambda new: self._write_state(new, state)
-                if last:
-                    self.outdated.set()
+            if last:
+                self.hurry.set()
             if self.thread is None:
-                self.thread = threading.Thread(target=self._work, daemon=True)
+                # A GPU may reach its next save before this one is written: give it a moment to.
+                delay = min(MOST_DELAY, sum(t.nbytes for t in weights.values() if t.is_cuda) / 1e8)
+                self.thread = threading.Thread(target=self._work, args=[delay], daemon=True)
                 self.thread.start()
 
     def wait(self) -> None:
         if thread := self.thread:
+            self.hurry.set()
             thread.join()
+        self.hurry.clear()
         self.check()
 
     def check(self) -> None:
@@ -161,39 +164,46 @@ class Saver:
                 then = "continue from the last whole checkpoint with --init_from=resume"
             raise UserError(f"Saving to {self.out_dir} failed ({error}). Make room, then {then}.")
 
-    def _work(self) -> None:
-        device = next((p.device for p in self.bundle.model.parameters() if p.is_cuda), None)
-        # On a stream of its own, copying from the GPU does not queue behind training.
-        with torch.cuda.stream(torch.cuda.Stream(device)) if device else nullcontext():
-            while True:
-                with self.lock:
-                    if not self.waiting:
-                        self.thread = None
-                        return
-                    # Both at once, or a stream of new bests would keep ckpt.pt waiting for ever.
-                    writes, self.waiting = self.waiting, {}
-                    self.outdated.clear()
-                for name in sorted(writes):  # best/ first: ckpt.pt vouches for it
-                    self._attempt(writes.pop(name), self.out_dir / f"{name}.partial")
+    def _work(self, delay: float) -> None:
+        while True:
+            with self.lock:
+                if not self.waiting:
+                    self.thread = None
+                    return
+            self.hurry.wait(delay)
+            with self.lock:
+                writes, self.waiting = self.waiting, {}
+            self.best_writer = threading.Thread(
+                target=self._attempt, args=[writes, "best"], daemon=True
+            )
+            self.best_writer.start()
+            self._attempt(writes, "ckpt.pt")
+            self.best_writer.join()
 
-    def _attempt(self, write: Callable[[Path], None], new: Path) -> None:
+    def _attempt(self, writes: dict[str, Callable[[Path], None]], name: str) -> None:
+        if name not in writes:
+            return
+        new = self.out_dir / f"{name}.partial"
+        device = next((p.device for p in self.bundle.model.parameters() if p.is_cuda), None)
         try:
             remove(new)
-            write(new)
-        except _Outdated:
-            pass
+            # On a stream of its own, copying from the GPU does not queue behind training.
+            with torch.cuda.stream(torch.cuda.Stream(device)) if device else nullcontext():
+                writes.pop(name)(new)
         except Exception as error:
             self.error = error
         with suppress(OSError):
             remove(new)
 
     def _write_state(self, new: Path, state: dict[str, Any]) -> None:
+        serialization.config.save.use_pinned_memory_for_d2h = True
         with new.open("wb") as opened:
-            file: Any = _File(opened, self.outdated)
+            file: Any = _File(opened)
             try:
                 torch.save(state, file)
             except RuntimeError as error:
                 raise file.error or error from None
+        self.best_writer.join()  # best/ lands first: ckpt.pt vouches for it
         _publish(new, self.out_dir / "ckpt.pt")
         remove(self.out_dir / UNSAVED)
 

@@ -1,5 +1,6 @@
 """From a command line to a run that is ready for its first step. Every refusal comes first."""
 
+import gc
 import os
 from dataclasses import asdict, replace
 from typing import Any
@@ -22,6 +23,7 @@ PADDING = 128  # a model may have fewer than this many tokens that no text has, 
 
 
 def start(given: dict[str, Any], argv: list[str]) -> Run:
+    gc.freeze()  # the imports are done, and the collector need never look at them again
     stored = resume.asked_for(Settings(**given))
     s = resume.settings(stored, given, alone=not parallel.launched())
     s.check()

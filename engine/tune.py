@@ -3,6 +3,8 @@
 import hashlib
 import os
 import statistics
+import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +17,14 @@ from briskgpt import __version__
 T = TypeVar("T")
 
 
-def gpu_seconds(run: Callable[[], Any], repeats: int = 10) -> float:
-    """The median time of `run` on the GPU, without the host's time to launch it."""
+def gpu_seconds(run: Callable[[], Any], repeats: int = 10, with_host: bool = False) -> float:
+    """The median time of `run` by the GPU's clock. Python's share is left out, as in a graph."""
     run()
+    began = time.perf_counter()
+    run()
+    launch_seconds = 0 if with_host else time.perf_counter() - began
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    torch.cuda._sleep(repeats * 2_000_000)  # the host queues all the work during this wait
+    torch.cuda._sleep(int(launch_seconds * repeats * 3e9))  # cycles: all is queued meanwhile
     events[0].record()
     for event in events[1:]:
         run()
@@ -45,7 +50,8 @@ def fastest(job: str, trials: dict[T, Callable[[], Callable[[], Any]]]) -> T:
     times = {}
     with torch.random.fork_rng([torch.cuda.current_device()]), torch.enable_grad():
         for name, trial in trials.items():
-            with suppress(OutOfResources):  # a tile too large for this card's shared memory
+            # A tile may be too large for this card's shared memory.
+            with suppress(OutOfResources), warnings.catch_warnings(action="ignore"):
                 times[name] = gpu_seconds(trial())
     best = min(times, key=lambda name: times[name])
     with suppress(OSError):  # with no cache, the next run measures again

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from typing import Any
 
@@ -56,6 +57,7 @@ def model_with(arch: str, args: dict[str, Any], weights: dict[str, Tensor], orig
                 f"{origin} has {name}, which this model has no place for. "
                 "Load it with the model code that saved it."
             )
+    wanted = {}
     for name, tensor in (dict(model.named_parameters()) | dict(model.named_buffers())).items():
         if name not in stored:  # a buffer that the model computes for itself
             continue
@@ -65,7 +67,13 @@ def model_with(arch: str, args: dict[str, Any], weights: dict[str, Tensor], orig
                 f"The model needs {name} with shape {list(tensor.shape)}, but {origin} has "
                 f"{found}. Load it with the model code that saved it."
             )
-        tensor.data = weights[name].to(tensor.dtype).contiguous()
+        wanted[name] = tensor
+
+    def take(name: str) -> None:
+        wanted[name].data = weights[name].to(wanted[name].dtype).contiguous()
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # torch transposes on one core
+        list(pool.map(take, wanted))
     return model.eval()
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MOST_ROWS = 16  # with more samples than this, torch's matmuls are the better ones
-ONE, MANY = (4, 4), (16, 8)  # for one row and for more: outputs that a program makes, and warps
-DEPTH = 1024  # columns that it takes at a time, for more than one row
+ONE, MANY = (4, 4), (16, 4)  # for one row and for more: outputs that a program makes, and warps
+DEPTH = 512  # columns that it takes at a time, for more than one row
 KEYS, KEY_WARPS = 512, 16
 
 
