@@ -17,6 +17,7 @@ THROTTLES = {
     0x80: "power brake",
 }
 STRETCH = 20.0  # seconds, and at least five steps, over which speed is judged
+SLOW_CLOCK = 0.8  # of the clock in the best stretch: below this the card is to blame
 
 
 def nvml_card(device: str) -> tuple[Any, Any] | None:
@@ -58,8 +59,8 @@ class Telemetry:
     def __init__(self, device: str) -> None:
         self.latest: dict[str, Any] = {}
         self.stopped, self.warned = threading.Event(), not device
-        self.steps: list[tuple[float, float]] = []
-        self.elapsed, self.slow_stretches, self.best = 0.0, 0, (float("inf"), 0.0)
+        self.steps: list[tuple[float, float, float]] = []  # seconds, seconds reading rows, MHz
+        self.elapsed, self.slow_stretches, self.best = 0.0, 0, (float("inf"), 0.0, 0.0)
         self.thread = threading.Thread(target=self._poll, args=[device], daemon=True)
         self.thread.start()
 
@@ -78,27 +79,33 @@ class Telemetry:
         """Take a step's time, and how much of it went into reading its rows."""
         if self.warned:
             return
-        self.steps.append((seconds, data_seconds))
+        self.steps.append((seconds, data_seconds, self.latest.get("gpu/clock_mhz", 0)))
         self.elapsed += seconds
         if self.elapsed < STRETCH or len(self.steps) < 5:
             return
-        now, reading = (statistics.median(times) for times in zip(*self.steps, strict=True))
-        self.steps, self.elapsed, self.best = [], 0.0, min(self.best, (now, reading))
+        now, reading, clock = map(statistics.median, zip(*self.steps, strict=True))
+        self.steps, self.elapsed, self.best = [], 0.0, min(self.best, (now, reading, clock))
         self.slow_stretches = self.slow_stretches + 1 if now >= 1.5 * self.best[0] else 0
         if self.slow_stretches == 2:
             self.warned = True
             notice(
                 f"warning: a step takes {now * 1e3:.0f} ms, up from {self.best[0] * 1e3:.0f}. "
-                + self._cause(reading - self.best[1] > (now - self.best[0]) / 2, reading)
+                + self._cause(now, reading, clock)
             )
 
-    def _cause(self, is_data: bool, reading: float) -> str:
+    def _cause(self, now: float, reading: float, clock: float) -> str:
+        best, best_reading, best_clock = self.best
         signs = ", ".join(f"{name[4:]} {value}" for name, value in self.latest.items())
         signs = f" ({signs})" * bool(signs)
-        if is_data:
+        if reading - best_reading > (now - best) / 2:
             return (
                 f"The data is the cause: {reading * 1e3:.0f} ms to read. Use a local disk.{signs}"
             )
-        if self.latest.get("gpu/throttle", "none") != "none":
-            return f"The card is the cause: it is throttled. Check its cooling and power.{signs}"
+        # Neither sign is enough alone: a healthy card under full load reports "power cap" all the
+        # time, and one that waits for the host lowers its clock with no throttle.
+        if 0 < clock <= SLOW_CLOCK * best_clock and self.latest.get("gpu/throttle") != "none":
+            return (
+                f"The card is the cause: its clock fell from {best_clock:.0f} to {clock:.0f} MHz. "
+                f"Check its cooling and power.{signs}"
+            )
         return f"The data is not the cause: look for another program on this device.{signs}"
