@@ -1,5 +1,6 @@
 """Files of a model, from a folder or from the Hugging Face hub."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from briskgpt.errors import UserError
@@ -30,12 +31,18 @@ def find_file(source: str, name: str) -> Path | None:
         if cached is not None:  # a path, or the hub's earlier word that there is no such file
             return Path(cached) if isinstance(cached, str) else None
         # One request with no retries: with no network, the download would try for minutes.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repo, name), timeout=10)
+        with suppress(errors.RemoteEntryNotFoundError):  # the download caches that answer
+            hub.get_hf_file_metadata(hub.hf_hub_url(repo, name), timeout=10)
         return Path(hub.hf_hub_download(repo, name))
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.HFValidationError, errors.HfHubHTTPError) as error:
         status = getattr(getattr(error, "response", None), "status_code", "not a valid id")
+        # A mirror may answer a bare 404 for a missing file and for a missing model alike.
+        # Every model has one of two configs, so with neither it is the name that is wrong.
+        bare = status == 404 and not isinstance(error, errors.RepositoryNotFoundError)
+        if bare and (name != "config.json" or find_file(source, "adapter_config.json")):
+            return None
         raise UserError(
             f"{source!r} is not a file or folder here, and the hub did not serve it ({status}). "
             f"Check the spelling, or use one of {', '.join(SHORT_NAMES)}."
