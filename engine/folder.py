@@ -51,7 +51,7 @@ def check(s: Settings) -> None:
     if (out_dir / ".lock").exists():
         _lock(out_dir).release()
     if s.init_from == "resume":
-        return
+        return _check_format(out_dir / "run.json")
     if Path(s.init_from).exists() and Path(s.init_from).resolve() in (
         out_dir.resolve() / name for name in ("", "best", "ckpt.pt")
     ):
@@ -72,6 +72,16 @@ def check(s: Settings) -> None:
         )
 
 
+def _check_format(path: Path) -> None:
+    """Resuming rewrites the logs, which would lose whatever a later release keeps in them."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a run resumes without this file
+        if (found := json.loads(path.read_bytes())["format"]) > FORMAT:
+            raise UserError(
+                f"{path} has format {found}, and this release reads up to {FORMAT}. "
+                "Upgrade briskgpt."
+            )
+
+
 def claim(s: Settings, about: dict[str, Any]) -> BaseFileLock:
     """Lock the folder, clear it for a new run, and write run.json."""
     out_dir = Path(s.out_dir)
@@ -84,9 +94,7 @@ def claim(s: Settings, about: dict[str, Any]) -> BaseFileLock:
         for name in OURS:
             remove(out_dir / name)
     else:
-        with suppress(
-            OSError, ValueError, KeyError, TypeError
-        ):  # the run still began where it began
+        with suppress(OSError, ValueError, KeyError, TypeError):  # keep where the run began
             before = json.loads((out_dir / "run.json").read_bytes())
             settings["init_from"] = before["settings"]["init_from"]
     write_whole(out_dir / "run.json", json.dumps(about, indent=2))
