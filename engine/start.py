@@ -89,9 +89,8 @@ def open_data(s: Settings, bundle: Bundle | None) -> Dataset:
     )
     size = bundle.model.config.vocab_size if bundle else data.tokenizer.vocab_size
     spare = size - data.tokenizer.vocab_size
-    if spare < 0 or (
-        spare >= PADDING and not tokenizer
-    ):  # then the sizes are all there is to go by
+    # Where the model names no tokenizer, the sizes are all there is to go by.
+    if spare < 0 or (spare >= PADDING and not tokenizer):
         raise UserError(
             f"{s.dataset} uses {data.tokenizer}, but the model has {size:,} tokens. "
             "Name the data that the model was trained on."

@@ -1,0 +1,133 @@
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+from conftest import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import refused
+
+from briskgpt.errors import UserError
+from engine.flags import kind_of, read_flags
+from engine.settings import Settings
+
+KEYS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
+
+
+def read(line):
+    return read_flags(Settings, line.split())
+
+
+@pytest.mark.parametrize(
+    "line, name, value",
+    [
+        ("--learning_rate=1", "learning_rate", 1.0),
+        ("--compile=false", "compile", False),
+        ("--compile auto", "compile", "auto"),
+        ("--compile", "compile", True),
+        ("--batch_size 4", "batch_size", 4),
+        ("--max-iters=1e3", "max_iters", 1000),
+        ("--micro_batch_size=2", "micro_batch_size", 2),
+        ("--out_dir=1984", "out_dir", "1984"),
+        ("--wandb_run_name=lr=3", "wandb_run_name", "lr=3"),
+        ("--seed=1 --seed 2", "seed", 2),
+    ],
+)
+def test_every_usual_spelling_is_accepted(line, name, value):
+    assert read(line) == {name: value} and type(read(line)[name]) is type(value)
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("--learning_rat=0.1", r"--learning_rat is not a setting. Did you mean --learning_rate\?"),
+        ("--zzzz=1", "--help lists them"),
+        ("--batch_size=0", "batch_size=0 .* whole number of at least 1"),
+        ("--n_layer -2", "n_layer=-2 .* at least 1"),
+        ("--batch_size=1.5", "batch_size=1.5 .* whole number"),
+        ("--learning_rate=nan", "learning_rate=nan is not valid"),
+        ("--max_iters=inf", "max_iters=inf is not valid"),
+        ("--dropout=1", "dropout=1 .* below 1"),
+        ("--compile=maybe", "True or False or auto"),
+        ("--dtype=bf16", "one of auto, float32, bfloat16, float16"),
+        ("--out_dir --seed=1", "--out_dir has no value"),
+        ("batch_size=4", "no config file batch_size=4. Settings are written --key=value"),
+    ],
+)
+def test_bad_flags_are_refused_with_the_value_and_the_fix(line, message):
+    with refused(message):
+        read(line)
+
+
+@given(st.sampled_from([name for name in KEYS if kind_of(KEYS[name]) is str]), st.text())
+def test_any_text_is_kept_as_typed_or_is_not_among_the_choices(name, text):
+    if text in (KEYS[name].metadata["among"] or [text]):
+        assert read_flags(Settings, [f"--{name}={text}"]) == {name: text}
+    else:
+        with refused("Use one of"):
+            read_flags(Settings, [f"--{name}={text}"])
+
+
+@given(st.integers(0, 2**53), st.floats(0, allow_infinity=False), st.sampled_from("-_"))
+def test_numbers_come_back_exactly(steps, rate, dash):
+    found = read(f"--max{dash}iters {steps} --learning{dash}rate={rate}")
+    assert found == {"max_iters": steps, "learning_rate": rate}
+
+
+VALUES = st.text(max_size=8) | st.floats().map(str) | st.integers().map(str)
+NAMES = st.sampled_from(list(KEYS))
+
+
+@given(st.lists(st.builds("--{}={}".format, NAMES, VALUES) | NAMES.map("--{}".format) | VALUES))
+def test_any_command_line_gives_typed_settings_or_a_refusal(words):
+    try:
+        found = read_flags(Settings, [word for word in words if word not in ("-h", "--help")])
+        Settings(**found).check()
+    except UserError:
+        return
+    assert all(v == "auto" or type(v) is kind_of(KEYS[k]) for k, v in found.items())
+
+
+def test_a_config_file_is_python_and_later_words_win(tmp_path, capsys):
+    path = tmp_path / "mine.py"
+    path.write_text("import time\nscale = 3\nbatch_size = batch_size * scale\nseed = 5\nbias = 1")
+
+    found = read(f"--batch_size=2 --seed=4 {path} --bias=no")
+
+    assert found == {"batch_size": 6, "seed": 5, "bias": False, "config": str(path)}
+    assert capsys.readouterr().err.count("scale is not a setting") == 1
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("learning_rat = 0.1", r"sets learning_rat.* Did you mean learning_rate\?"),
+        ("batch_size = ", "mine.py failed: SyntaxError"),
+        ("batch_size = 1 / 0", "mine.py failed: ZeroDivisionError"),
+        ("batch_size = None", "batch_size=None is not valid"),
+    ],
+)
+def test_a_bad_config_file_is_refused(tmp_path, text, message):
+    (tmp_path / "mine.py").write_text(text)
+    with refused(message):
+        read(str(tmp_path / "mine.py"))
+
+
+@pytest.mark.parametrize(
+    "flag, code, texts",
+    [
+        ("--help", 0, ["--learning_rate=0.0006", "briskgpt train config/quickstart.py"]),
+        ("--learning_rat=0.1", 1, ["error: --learning_rat is not a setting. Did you mean"]),
+        ("--n_head=5", 1, ["error: n_embd=768 is not a multiple of n_head=5"]),
+    ],
+)
+@pytest.mark.parametrize("program", ["train.py", "-m briskgpt train", "-m briskgpt estimate"])
+def test_help_and_typos_answer_without_importing_torch(program, flag, code, texts):
+    command = [sys.executable, "-X", "importtime", *program.split(), flag]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "dataclasses" in imported and "torch" not in imported
+    assert done.returncode == code and "Traceback" not in done.stderr
+    assert all(text in done.stdout + done.stderr for text in texts[: 2 - ("estimate" in program)])
