@@ -202,6 +202,7 @@ def rehearse(s: Settings) -> tuple[Engine, dict[str, dict[str, Tensor]]]:
     from engine.fit import fitted
 
     engine = engine_for(s, make_model(s))
+    torch.manual_seed(s.seed)
     weights = {name: p for name, p in engine.model.named_parameters() if p.requires_grad}
     start = torch.cat([p.detach().flatten() for p in weights.values()])
     x, y = (t[-engine.micro_batch_size :].clone() for t in make_rows(s))
@@ -245,8 +246,8 @@ def fast_on_device(s: Settings) -> str:
 
 
 def fast(s: Settings) -> str:
-    """On the CPU in float32, where rounding is too small to hide a difference."""
-    return fast_on_device(plain(s, fast=True, device="cpu"))
+    """On the CPU in float32, where rounding hides nothing and one seed drops the same values."""
+    return fast_on_device(plain(s, fast=True, device="cpu", dropout=0.1))
 
 
 def save(s: Settings) -> str:

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.attention import attend
+from engine.blocks import share
 from engine.linear import Embedding, Linear
 from engine.trace import Trace, is_plain_norm, is_sum, only_user
 
@@ -42,7 +43,7 @@ def fuse(model: nn.Module, how: Fusions, must_cover: bool) -> dict[bool, nn.Modu
     forwards = {}
     for training in True, False:
         try:
-            trace = Trace(model.train(training))
+            trace = Trace(share(model).train(training))  # each pass keeps modules in its mode
         except Exception:  # the model's own code, run on stand-ins for tensors, may raise anything
             return None
         if must_cover and not (how.kernels and _covered(trace)):

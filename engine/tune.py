@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,7 +35,7 @@ def gpu_seconds(run: Callable[[], Any], repeats: int = 10, with_host: bool = Fal
     )
 
 
-def fastest(job: str, trials: dict[T, Callable[[], Callable[[], Any]]]) -> T:
+def fastest(job: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
     """The key of the quickest trial. A trial makes its inputs and returns the work to time."""
     if len(trials) == 1 or not torch.cuda.is_available():
         return next(iter(trials))

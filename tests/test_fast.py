@@ -228,3 +228,17 @@ def test_only_a_wait_in_the_function_itself_rules_out_a_graph():
     for n in 1, 2, 3:
         assert (waits(x * n)[0], free(x * n)[0]) == (n * n, 2 * n)
     assert (waits.recordable, free.recordable) == (False, True)
+
+
+@pytest.mark.parametrize("compile", KERNELS)
+@pytest.mark.parametrize("arch", ["gpt2", "llama"])
+def test_fast_drops_out_wherever_plain_does(arch, compile):
+    """One seed draws the same masks on both, so a dropout that is skipped changes the loss."""
+    if compile and arch == "llama":
+        pytest.skip("torch.compile draws random numbers of its own")
+    model, losses = tiny_model(arch, dropout=0.3, n_layer=1), []
+    for fast in True, False:
+        engine = engine_for(model, fast, compile and fast, "float32", attention="math")
+        torch.manual_seed(0)
+        losses.append(engine.loss(*rows(0)).item())
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
