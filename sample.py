@@ -41,7 +41,7 @@ class Options:
     max_new_tokens: int = key(500, "most tokens in a sample", least=0)
     temperature: float = key(0.8, "below 1 is more careful; 0 is greedy", least=0)
     top_k: int = key(200, "draw among this many likeliest tokens; 0: all", least=0)
-    top_p: float = key(1.0, "and among as few as cover this probability", least=0, below=1.000001)
+    top_p: float = key(1.0, "and among as few as cover this probability", least=0, most=1)
     stop_at_eot: bool = key(True, "end a sample at end-of-text")
     template: bool = key(True, "put the prompt as a question, to a model tuned on answers")
     interactive: bool = key(False, "keep the model loaded, and read prompts a line at a time")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # torch takes seconds to import, so it waits until the flags 
 def train_step(engine: Engine, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """One update from this process's rows: inputs x and targets y, each (B, T).
 
-    Both engines run this function, so an edit here takes effect on every device.
+    Both engines run this function, so an edit here takes effect on both.
     """
     # The loss is a mean over the targets that count: -1 marks padding and questions.
     n_targets = engine.mean((y >= 0).sum().float()).clamp(min=1e-6)
@@ -58,7 +58,7 @@ def train(run: Run) -> None:
     log.restart_clock()
     while run.goes_on():  # until max_iters, or Ctrl-C, max_minutes or patience
         # The rows, the rate and dropout depend on the step's number alone. So a checkpoint needs
-        # no more than that number to continue exactly, on any number of processes.
+        # no more than that number to continue exactly.
         lr = learning_rate(s, run.iter)
         engine.set_lr(lr)
         torch.manual_seed(hash((s.seed, run.iter, parallel.rank())))

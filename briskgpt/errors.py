@@ -1,6 +1,5 @@
 """The one error that users see, and the way they see it."""
 
-import atexit
 import errno
 import gc
 import io
@@ -35,10 +34,7 @@ def run(main: Callable[[list[str]], None], argv: list[str] | None = None) -> Non
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # a console may not know every character
             stream.reconfigure(errors="backslashreplace")
-    # Torch is a million objects that never die. Looking through them for garbage, again and
-    # again as they are imported and once more at exit, costs a second.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    gc.set_threshold(50_000)  # importing torch would set off the collector again and again
     sys.setswitchinterval(2e-4)  # a save asks for Python's lock hundreds of times, from a thread
     try:
         main(sys.argv[1:] if argv is None else argv)

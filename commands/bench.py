@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from briskgpt.errors import UserError, notice
+from commands.show import check_picture, print_table
 from engine.flags import key, read_flags
 from engine.settings import Settings
 
@@ -37,11 +38,8 @@ def show(title: str, rows: list[dict[str, Any]]) -> None:
         return "-" if value is None else str(value)
 
     names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, *([cell(row.get(name)) for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print(f"\n{title}")
-    for first, *rest in lines:
-        print(f"  {first:<{widths[0]}}", *map(str.rjust, rest, widths[1:]), sep="  ", flush=True)
+    print(title)
+    print_table([names, *([cell(row.get(name)) for name in names] for row in rows)])
 
 
 def warn_if_busy(device: str) -> None:
@@ -75,6 +73,7 @@ def main(argv: list[str]) -> None:
         given = {"init_from": "scratch" if shaped else "gpt2"} | rows | given
     o = Options(**given)
     o.check()
+    check_picture(o.plot)
     if o.nanogpt:
         bench_nanogpt.check(o.nanogpt, o.arch)
     if "ladder" in parts and not hw.cuda:
@@ -86,8 +85,8 @@ def main(argv: list[str]) -> None:
     for part in parts or ["step", *["ladder"] * hw.cuda, "sample"]:
         if part == "attention":
             results[part] = bench_attention.measure(hw, o.longest or (16384 if hw.cuda else 1024))
-            bench_attention.plot(results[part], hw.name, o.plot)
-            notice(f"plot: {o.plot}")
+            if o.plot:
+                bench_attention.plot(results[part], hw.name, o.plot)
             title = "attention, 12 heads of 64: ms, and peak MiB with backward"
         elif part == "sample":
             count = 500 if hw.cuda else 200

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from commands.bench_steps import Row, median_seconds
+from commands.show import picture
 from engine.attention import BACKENDS, attend, formula
 from engine.device import Hardware
 from engine.tune import gpu_seconds
@@ -67,24 +68,21 @@ def measure(hw: Hardware, longest: int) -> list[Row]:
 
 
 def plot(rows: list[Row], device: str, path: str) -> None:
-    from matplotlib.figure import Figure
-
     columns = {"forward_ms": "forward, ms", "with_backward_ms": "with backward, ms"}
     columns |= {"peak_mib": "peak memory, MiB"} if rows[0]["peak_mib"] else {}
     ways = list(dict.fromkeys(row["way"] for row in rows))
-    figure = Figure(figsize=(4 * len(columns), 6.5), layout="constrained")
-    figure.suptitle(
-        f"Causal attention on {device}: {H} heads of {D}, the same tokens at each length"
-    )
-    cells = product(("float32", "bfloat16"), columns)
-    for axes, (dtype, column) in zip(figure.subplots(2, len(columns)).flat, cells, strict=True):
-        for i, way in enumerate(ways):
-            line = [
-                (r["length"], r[column]) for r in rows if (r["way"], r["dtype"]) == (way, dtype)
-            ]
-            if line:
-                axes.loglog(*zip(*line, strict=True), "o-", color=f"C{i}", label=way, markersize=3)
-        axes.set(title=f"{dtype}: {columns[column]}", xlabel="sequence length")
-        axes.set_xscale("log", base=2)
-        axes.legend(fontsize=8)
-    figure.savefig(path, dpi=90)
+    with picture(path, 4 * len(columns), 6.5) as figure:
+        figure.suptitle(f"Causal attention on {device}: {H} heads of {D}, equal tokens")
+        cells = product(("float32", "bfloat16"), columns)
+        for axes, (dtype, column) in zip(figure.subplots(2, len(columns)).flat, cells, strict=True):
+            for i, way in enumerate(ways):
+                line = [r for r in rows if (r["way"], r["dtype"]) == (way, dtype)]
+                if line:
+                    points = [r["length"] for r in line], [r[column] for r in line]
+                    axes.loglog(*points, ".-", color=f"C{i}", label=way)
+            axes.set(title=f"{dtype}: {columns[column]}", xlabel="sequence length")
+            axes.set_xscale("log", base=2)
+            for axis in axes.xaxis, axes.yaxis:
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter("")
+            axes.legend(fontsize=8)

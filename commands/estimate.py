@@ -16,13 +16,6 @@ from engine.settings import Settings
 if TYPE_CHECKING:
     from model.load import Bundle
 
-# OpenAI's four sizes, so that they need no network: layers, heads, width.
-OPENAI = {
-    "gpt2": (12, 12, 768),
-    "gpt2-medium": (24, 16, 1024),
-    "gpt2-large": (36, 20, 1280),
-    "gpt2-xl": (48, 25, 1600),
-}
 QUICK = 20_000_000  # bytes of text that take a few seconds to tokenize
 UNKNOWN = 10**9  # tokens, assumed for a set that is not here
 
@@ -66,9 +59,6 @@ def outline(s: Settings, vocab_size: int = 50257) -> Bundle:
     source, path = s.init_from, Path(s.init_from)
     if source == "scratch":
         arch, args = s.arch, asdict(s) | {"vocab_size": vocab_size}
-    elif source in OPENAI and not path.exists():
-        arch, args = "gpt2", dict(zip(("n_layer", "n_head", "n_embd"), OPENAI[source], strict=True))
-        source = "gpt2"  # all four have its tokenizer
     elif path.suffix == ".pt" or (path.exists() and not (path / "config.json").exists()):
         return load(source)
     else:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from briskgpt.errors import UserError, notice
-from commands.compare import check_picture, picture, print_table, printable
+from commands.show import check_picture, picture, print_table, printable
 from engine.flags import key, read_flags
 
 if TYPE_CHECKING:  # torch takes seconds to import, so it waits until the flags have been read

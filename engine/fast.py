@@ -43,9 +43,8 @@ class FastEngine(Engine):
         self.optimizers = [] if self.adamw else make_optimizers(self.model, self.s)
         self.lr = torch.zeros((), device=self.device)  # a graph would freeze a Python number
         # Another optimizer may count its steps in Python, which a replay would not do.
-        self.graphed = (
-            self.plan.cuda and self.s.cuda_graph and self.s.optimizer in ("adamw", "muon")
-        )
+        known = self.s.optimizer in ("adamw", "muon")
+        self.graphed = self.plan.cuda and self.s.cuda_graph and known
 
     def build(self) -> None:
         s, config = self.s, self.model.config
@@ -73,9 +72,9 @@ class FastEngine(Engine):
 
         # The fused kernels sum with atomics, whose order varies from run to run.
         fused = () if s.deterministic else kernels
-        fusions = Fusions(
-            fused, self.micro_batch_size * s.block_size, s.fp8 and s.init_from == "scratch"
-        )
+        # One scale for a whole tensor is too coarse for the blocks of OpenAI's weights.
+        fp8 = s.fp8 and getattr(config, "gelu", "") != "tanh"
+        fusions = Fusions(fused, self.micro_batch_size * s.block_size, fp8)
         set_up_blocks(self.runner, "auto", False, False)
         self.forwards = None if s.recompute else fuse(self.runner, fusions, self.plan.compile)
         if self.forwards:

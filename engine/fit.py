@@ -54,18 +54,27 @@ def _try_out(engine: Engine) -> bool:
                 engine.backward(engine.loss(x, x))
             engine.zero_grad()
         return True
-    except torch.OutOfMemoryError:
-        out_of_memory = True
     except Exception as error:
-        if not plan.compile or isinstance(error, UserError):
-            raise
-        out_of_memory, why = False, compile_failure(error)
-        if s.compile is True or s.fp8 or s.shard:
-            raise UserError(f"{why}. Use --compile=False, or install a C compiler.") from None
-        notice(f"{why}. Going on without it.")
-        plan.compile, plan.reasons["compile"] = False, "it failed"
-    _shrink(engine) if out_of_memory else engine.zero_grad()
+        if not _out_of_memory(error):
+            _stop_compiling(engine, error)
+            return False
+    _shrink(engine)
     return False
+
+
+def _out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+
+
+def _stop_compiling(engine: Engine, error: Exception) -> None:
+    s, plan, why = engine.s, engine.plan, compile_failure(error)
+    if not plan.compile or isinstance(error, UserError):
+        raise error
+    if s.compile is True or s.fp8 or s.shard:
+        raise UserError(f"{why}. Use --compile=False, or install a C compiler.") from None
+    notice(f"{why}. Going on without it.")
+    plan.compile, plan.reasons["compile"] = False, "it failed"
+    engine.zero_grad()
 
 
 def _shrink(engine: Engine) -> None:
@@ -89,7 +98,9 @@ def fitted(engine: Engine, function: Callable[..., Any]) -> Callable[..., Any]:
         while True:
             try:
                 return engine.capture(function)(x, y)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not _out_of_memory(error):
+                    raise
                 if parallel.size() > 1:  # the others are halfway through a step
                     raise too_large(engine.s, "in a step; lower --micro_batch_size") from None
             _shrink(engine)  # outside `except`, whose traceback still holds the activations

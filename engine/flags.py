@@ -20,11 +20,12 @@ def key(
     help: str,
     *,
     least: float | None = None,
+    most: float | None = None,
     below: float | None = None,
     among: tuple[str, ...] = (),
 ) -> Any:
     """A setting: its default, its line in --help, and the values that it takes."""
-    rules = {"help": help, "least": least, "below": below, "among": among}
+    rules = {"help": help, "least": least, "most": most, "below": below, "among": among}
     return field(default=default, metadata=rules)
 
 
@@ -52,15 +53,17 @@ def convert(setting: Field[Any], value: Any) -> Any:
         if text.lower() not in WORDS:
             raise refuse("True or False")
         return WORDS[text.lower()]
-    least, below = rules["least"], rules["below"]
+    least, most, below = rules["least"], rules["most"], rules["below"]
     wanted = "a whole number" if kind is int else "a number"
     wanted += f" of at least {least:g}" if least is not None else ""
+    wanted += f" and at most {most:g}" if most is not None else ""
     wanted += f" and below {below:g}" if below is not None else ""
     try:
         number = float(text)
     except ValueError:
         raise refuse(wanted) from None
     in_range = (least is None or number >= least) and (below is None or number < below)
+    in_range = in_range and (most is None or number <= most)
     if not (math.isfinite(number) and in_range) or (kind is int and number % 1):
         raise refuse(wanted)
     return kind(number)

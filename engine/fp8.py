@@ -1,8 +1,8 @@
 """8-bit matmuls (--fp8=True): twice the arithmetic rate, for a pass to convert each operand.
 
 Each tensor has one scale. Values use e4m3 (more precision), gradients e5m2 (more range). This
-changes the mathematics, so it is opt-in; evaluation stays in bf16. The twins are head.py and
-linear.py.
+changes the mathematics, so it is opt-in; evaluation stays in bf16. The twins are head.py,
+linear.py and kernels/gelu.py.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,4 +1,8 @@
-"""The plain engine: ordinary PyTorch beneath train_step. engine/fast.py must agree with it."""
+"""The plain engine: ordinary PyTorch beneath train_step.
+
+engine/fast.py has its own `loss` and `update`, which must agree with these. After an edit to
+either, run `briskgpt check`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -29,19 +33,6 @@ class Engine:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=plan.dtype == "float16")
         self.set_up()
 
-    def set_up(self) -> None:
-        # Speed-ups are applied to a second tree of modules over the same weights.
-        self.runner: Any = self.model if self.s.shard else share(self.model.to(self.device))
-        if self.dtype != torch.float32:
-            centre_head(self.runner)
-        self.runner = parallel.wrap(self.runner, self.s.shard, self.device)
-        self.optimizers = make_optimizers(self.model, self.s)
-        self.for_sampling = self.model
-
-    def build(self) -> None:
-        """Apply compile, recompute and the choice of attention. fit.py calls this before use."""
-        set_up_blocks(self.runner, self.s.attention, self.plan.compile, self.s.recompute)
-
     def micro_batches(self, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """A step's rows, in as few passes as fit. Their gradients add up to the whole step's."""
         B = self.micro_batch_size
@@ -49,9 +40,6 @@ class Engine:
         with self.no_sync():  # processes need to share only the finished sum
             yield from parts[:-1]
         yield parts[-1]
-
-    def no_sync(self) -> Any:
-        return getattr(self.runner, "no_sync", nullcontext)()
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """-log(the probability given to the right token), summed over the targets that count."""
@@ -98,3 +86,21 @@ class Engine:
         """The live state of each trained weight, in nanoGPT's order."""
         matrices, vectors = weight_groups(self.model)
         return {name: state_of(self.optimizers, p) for name, p in (matrices | vectors).items()}
+
+    # The rest is for speed, memory and several processes. `runner` is the model with those added.
+
+    def set_up(self) -> None:
+        # Speed-ups are applied to a second tree of modules over the same weights.
+        self.runner: Any = self.model if self.s.shard else share(self.model.to(self.device))
+        if self.dtype != torch.float32:
+            centre_head(self.runner)
+        self.runner = parallel.wrap(self.runner, self.s.shard, self.device)
+        self.optimizers = make_optimizers(self.model, self.s)
+        self.for_sampling = self.model
+
+    def build(self) -> None:
+        """Apply compile, recompute and the choice of attention. fit.py calls this before use."""
+        set_up_blocks(self.runner, self.s.attention, self.plan.compile, self.s.recompute)
+
+    def no_sync(self) -> Any:
+        return getattr(self.runner, "no_sync", nullcontext)()

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -23,7 +24,10 @@ PADDING = 128  # a model may have fewer than this many tokens that no text has, 
 
 
 def start(given: dict[str, Any], argv: list[str]) -> Run:
-    gc.freeze()  # the imports are done, and the collector need never look at them again
+    # The collector need never look at torch's objects again, not even at exit. (Triton would
+    # report its own as leaks.)
+    if "triton" not in sys.modules and not gc.get_freeze_count():
+        gc.freeze()
     stored = resume.asked_for(Settings(**given))
     s = resume.settings(stored, given, alone=not parallel.launched())
     s.check()
@@ -90,6 +94,7 @@ def open_data(s: Settings, bundle: Bundle | None) -> Dataset:
     size = bundle.model.config.vocab_size if bundle else data.tokenizer.vocab_size
     spare = size - data.tokenizer.vocab_size
     # Where the model names no tokenizer, the sizes are all there is to go by.
+    # With no tokenizer of the model's to compare, the sizes are all there is to go by.
     if spare < 0 or (spare >= PADDING and not tokenizer):
         raise UserError(
             f"{s.dataset} uses {data.tokenizer}, but the model has {size:,} tokens. "

@@ -51,6 +51,13 @@ FIXED: dict[str, dict[str, Any]] = {
 GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "erf"}
 # transformers stores these four as (in, out); nn.Linear has (out, in).
 CONV1D = ("attn.c_attn.weight", "attn.c_proj.weight", "mlp.c_fc.weight", "mlp.c_proj.weight")
+# OpenAI's four sizes (layers, heads, width), so that their shapes need no network.
+OPENAI = {
+    "gpt2": (12, 12, 768),
+    "gpt2-medium": (24, 16, 1024),
+    "gpt2-large": (36, 20, 1280),
+    "gpt2-xl": (48, 25, 1600),
+}
 ADAPTER_PREFIX = "base_model.model."
 
 
@@ -70,6 +77,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 def read_config(source: str) -> tuple[str, dict[str, Any]]:
     """The architecture and the config's fields, from a folder or a hub id."""
+    if source in OPENAI and not Path(source).is_dir():
+        layers, heads, width = OPENAI[source]
+        shape = {"n_layer": layers, "n_head": heads, "n_embd": width, "vocab_size": 50257}
+        return "gpt2", shape | {"block_size": 1024, "gelu": "tanh"}
     path = find_file(source, "config.json")
     if path is None:
         raise UserError(

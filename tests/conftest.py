@@ -46,7 +46,7 @@ def chars(tmp_path_factory):
     from commands.prepare import main
 
     folder, draw = tmp_path_factory.mktemp("chars"), random.Random(0)
-    words = "the quick brown fox jumps over a lazy dog.\n".split(" ")
+    words = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog.\n"]
     (folder / "text.txt").write_text(" ".join(draw.choice(words) for _ in range(1500)))
     main([str(folder / "text.txt"), f"--out={folder / 'tokens'}", "--tokenizer=char"])
     return folder / "tokens"

@@ -1,0 +1,42 @@
+"""Tables and pictures for the commands, in which users' text stays text."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from briskgpt.errors import UserError, notice
+
+
+def printable(text: str) -> str:
+    """Users' text, with whatever a terminal would act on spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_table(rows: list[list[Any]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print()
+
+
+def check_picture(path: str) -> None:
+    if path and Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"{path} is not a picture's name. End it in .png, .svg or .pdf.")
+
+
+@contextmanager
+def picture(path: str, width: float, height: float) -> Iterator[Any]:
+    """A figure to draw on, which is then saved. A $ in its text is only a $."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
+        yield figure
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path)
+    notice(f"picture: {path}")
