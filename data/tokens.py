@@ -144,6 +144,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
         case {"format": int()}:  # any other meta.json belongs to another program
             tokens, template = meta.get("tokens", {}), meta.get("template") or ""
             sound = isinstance(tokens, dict) and isinstance(template, str)
+            sound = sound and isinstance(meta.get("vocab_size", 0), int)
             if not sound or str(meta.get("dtype")) not in DTYPES:
                 raise UserError(f"{folder / 'meta.json'} is damaged. Prepare the data again.")
             return meta
