@@ -57,10 +57,8 @@ def warn_if_busy(device: str) -> None:
 
 
 def main(argv: list[str]) -> None:
-    parts: list[str] = []
-    while argv and argv[0] in PARTS:
-        parts, argv = [*parts, argv[0]], argv[1:]
-    given = read_flags(Options, argv)
+    parts = [word for word in argv if word in PARTS]
+    given = read_flags(Options, [word for word in argv if word not in PARTS])
 
     from commands import bench_attention, bench_nanogpt, bench_steps
     from engine.device import detect

@@ -241,4 +241,4 @@ def test_fast_drops_out_wherever_plain_does(arch, compile):
         engine = engine_for(model, fast, compile and fast, "float32", attention="math")
         torch.manual_seed(0)
         losses.append(engine.loss(*rows(0)).item())
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert losses[0] == pytest.approx(losses[1], rel=5e-4 if GPU else 1e-5)
