@@ -76,7 +76,7 @@ def test_parquet_records_keep_their_lists(tmp_path, monkeypatch):
         ("a.csv", b"id;tale\n1;a\n", r"line 2 .*\['id', 'tale'\]"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "a.csv is not utf-8 .*--encoding"),
         ("a.txt", "text".encode("utf-16-le"), "a.txt is not utf-8 .*--encoding"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "not a whole gzip file"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "not a whole gzip file"),
         ("a.parquet", b"PAR1", "not a whole parquet file"),
     ],
 )
