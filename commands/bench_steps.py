@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from briskgpt.errors import UserError, notice
+from briskgpt.errors import notice
 from engine import cost, device
 from engine.cards import peak_flops
 from engine.decode import make_decoder
@@ -21,7 +21,7 @@ from engine.fit import fitted, make_engine
 from engine.settings import Settings
 from engine.tune import gpu_seconds
 from model import hf
-from model.build import Model, new_model
+from model.build import Model, check_window, new_model
 from model.generate import Sampling
 from model.lora import add_lora
 from train import train_step
@@ -40,8 +40,7 @@ def random_model(s: Settings, hw: Hardware) -> Model:
     torch.manual_seed(s.seed)
     with torch.device(hw.device):  # a GPU draws a billion numbers in no time
         model = new_model(*shape_of(s))
-    if s.block_size > model.config.block_size:
-        raise UserError(f"block_size={s.block_size} is longer than the model's context. Lower it.")
+    check_window(model, s.block_size)
     if s.lora_rank:
         add_lora(model.cpu(), s.lora_rank)
     return model

@@ -119,7 +119,7 @@ def estimate(given: dict[str, Any], card: str, ranks: int) -> dict[str, Any]:
     plan, (peak, _), seconds = make_plan(hw, s, model, ranks, done)
     rows = largest = cost.largest_micro_batch(model, s, plan, hw.memory, ranks)
     if isinstance(s.micro_batch_size, int):
-        rows = min(s.micro_batch_size, -(-s.rows // ranks))
+        rows = min(s.micro_batch_size, s.rows_each(ranks))
     memory = cost.memory(model, s, plan, rows or 1, ranks)
     fits = sum(memory.values()) <= hw.memory if hw.memory else None
     if fits is False:

@@ -73,15 +73,13 @@ def main(argv: list[str]) -> None:
     from data.sources import open_dataset
     from engine import device, score, tasks
     from engine.inference import Inference
+    from model.build import check_window
     from model.load import load
 
     hw, bundle = device.detect(o.device), load(source)
     config, most = bundle.model.config, o.max_windows or None
     T = o.block_size or config.block_size
-    if config.block_size < T:
-        raise UserError(
-            f"block_size={T} is longer than the model's context of {config.block_size}. Lower it."
-        )
+    check_window(bundle.model, T)
     if o.stride > T:
         raise UserError(f"stride={o.stride} would skip tokens between windows of {T}. Lower it.")
     asked = "float32" if o.dtype == "auto" and hw.device == "cpu" else o.dtype

@@ -12,6 +12,7 @@ from data.packing import Packing
 from data.tokens import Split
 
 IGNORE = -1  # a target that does not count: padding, or part of a question
+Rows = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (B, T)
 
 
 class Batches:
@@ -33,7 +34,7 @@ class Batches:
         self.cut = self.packing.cut if self.packing else 0  # answers cut off by the window
         self._shuffled: dict[int, np.ndarray] = {}  # only the latest epoch is kept
 
-    def rows(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def rows(self, first: int, count: int) -> Rows:
         """Rows number first to first + count - 1 of the stream: x and y, each (count, T)."""
         T = self.block_size
         if not self.epochs:
@@ -56,9 +57,7 @@ class Batches:
         return self._shuffled[epoch]
 
 
-def eval_rows(
-    split: Split, block_size: int, max_windows: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
+def eval_rows(split: Split, block_size: int, max_windows: int | None = None) -> Rows:
     """The same rows every time: window i has the inputs split[i * T : i * T + T]."""
     T = block_size
     if split.mask is not None:
@@ -70,7 +69,7 @@ def eval_rows(
     return shift(split.windows(starts, T + 1))
 
 
-def shift(tokens: np.ndarray, counts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+def shift(tokens: np.ndarray, counts: np.ndarray | None = None) -> Rows:
     """Inputs and targets, each (B, T), from (B, T + 1) tokens that are padded with IGNORE."""
     x = np.maximum(tokens[:, :-1], 0)  # padding may be any real token: nothing attends forward
     targets = tokens if counts is None else np.where(counts, tokens, IGNORE)

@@ -6,6 +6,7 @@ import json
 import os
 from pathlib import Path
 
+from briskgpt.cache import cache_folder
 from briskgpt.errors import UserError, notice
 from data.chat import TEMPLATE
 from data.documents import Reader
@@ -75,8 +76,7 @@ def cached(source: str, reader: Reader, tokenizer: Tokenizer, val_fraction: floa
             digest.update(
                 os.fsencode(format_of(path)) + hashlib.file_digest(file, "sha256").digest()
             )
-    cache = Path(os.environ.get("BRISKGPT_CACHE") or "~/.cache/briskgpt").expanduser()
-    out = cache / "data" / digest.hexdigest()[:24]
+    out = cache_folder("data") / digest.hexdigest()[:24]
     if not token_files(out, "train"):
         with locked(out):
             if not token_files(out, "train"):

@@ -98,7 +98,7 @@ def even_split(rows: int, most: int) -> int:
 
 def largest_micro_batch(model: Model, s: Settings, plan: Plan, room: int, ranks: int) -> int:
     """The rows to take at once, given `room` bytes (0 if unknown). 0 if not even one fits."""
-    rows = -(-s.rows // ranks)
+    rows = s.rows_each(ranks)
 
     def fits(n: int) -> bool:
         parts = memory(model, s, plan, n, ranks)

@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from briskgpt.errors import UserError, notice
+from briskgpt.errors import notice
 from data.batches import Batches
 from data.tokens import Dataset
 from engine.settings import Settings
-from model.build import Model, arch_of
+from model.build import Model, arch_of, check_window
 
 SHAPE = ("n_layer", "n_head", "n_kv_head", "n_embd", "bias")
 SMALL_SET = 100_000_000  # tokens; past this a fine-tune is more like pretraining
@@ -21,12 +21,8 @@ def adopt_shape(s: Settings, given: dict[str, Any], model: Model) -> Settings:
     for name, value in shape.items():
         if given.get(name, value) != value:
             notice(f"{name}={given[name]} has no effect: the loaded model has {name}={value}")
-    context = model.config.block_size
-    if given.get("block_size", 0) > context:
-        raise UserError(
-            f"block_size={s.block_size} is longer than the model's context of {context}. Lower it."
-        )
-    return replace(s, block_size=min(s.block_size, context), **shape)
+    check_window(model, given.get("block_size", 0))
+    return replace(s, block_size=min(s.block_size, model.config.block_size), **shape)
 
 
 def fine_tuning(s: Settings, given: dict[str, Any], data: Dataset) -> Settings:

@@ -1,14 +1,12 @@
 """Rows on their way to the device, and the loss on fixed rows."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from data.batches import Rows
 from engine import parallel
 from engine.fit import fitted
 from engine.plain import Engine
-
-Rows = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (B, T)
 
 
 def to_device(rows: Rows, count: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -2,11 +2,10 @@
 
 import math
 
-from data.batches import Batches, eval_rows
+from data.batches import Batches, Rows, eval_rows
 from data.tokens import Dataset
 from engine import parallel
 from engine.defaults import rows_in_epochs
-from engine.evaluate import Rows
 from engine.settings import Settings
 
 
@@ -14,7 +13,7 @@ class Feed:
     def __init__(self, s: Settings, data: Dataset) -> None:
         self.s, self.data = s, data
         self.batches = Batches(data.train, s.block_size, s.seed, s.epochs > 0)
-        self.each = math.ceil(s.rows / parallel.size())  # rows of a step for one process
+        self.each = s.rows_each(parallel.size())
         # The last step of the last epoch is short: no token is seen once more than the rest.
         in_epochs = rows_in_epochs(s, self.batches)
         ends_with_epochs = s.max_iters == math.ceil(in_epochs / s.rows)

@@ -27,7 +27,7 @@ def too_large(s: Settings, detail: str) -> UserError:
 def make_engine(model: Model, s: Settings, plan: Plan, hw: Hardware) -> Engine:
     ranks = parallel.size()
     if isinstance(s.micro_batch_size, int):
-        rows = min(s.micro_batch_size, -(-s.rows // ranks))
+        rows = min(s.micro_batch_size, s.rows_each(ranks))
     elif not (rows := -parallel.most(-cost.largest_micro_batch(model, s, plan, hw.memory, ranks))):
         need = sum(cost.memory(model, s, plan, 1, ranks).values()) / cost.GIB
         raise too_large(s, f"for one row: it needs {need:.1f} GiB of {hw.memory / cost.GIB:.1f}")
@@ -80,7 +80,7 @@ def _stop_compiling(engine: Engine, error: Exception) -> None:
 def _shrink(engine: Engine) -> None:
     if engine.micro_batch_size == 1 or engine.s.shard:
         raise too_large(engine.s, f"at micro_batch_size={engine.micro_batch_size}")
-    rows = -(-engine.s.rows // parallel.size())
+    rows = engine.s.rows_each(parallel.size())
     engine.micro_batch_size = cost.even_split(rows, max(1, engine.micro_batch_size * 2 // 3))
     notice(
         f"out of memory: micro_batch_size={engine.micro_batch_size}, with the same tokens a step"

@@ -24,7 +24,7 @@ from engine.trace import Trace, is_plain_norm, is_sum, only_user
 
 # Steps that cost next to nothing, or that torch already does in one pass.
 CHEAP = {"fused", "getattr", "getitem", "floordiv", "arange", "view", "reshape", "transpose"}
-CHEAP |= {"add", "scaled_dot_product_attention"}
+CHEAP |= {"add", "chunk", "scaled_dot_product_attention"}
 
 
 @dataclass
@@ -69,7 +69,7 @@ def _covered(trace: Trace) -> bool:
     known = nn.Linear, nn.Embedding, nn.LayerNorm, nn.GELU, nn.Dropout
     return all(
         any(trace.layer(node, kind) for kind in known)
-        or getattr(node.target, "__name__", node.target) in CHEAP | {"chunk"}
+        or getattr(node.target, "__name__", node.target) in CHEAP
         for node in trace.graph.nodes
         if node.op.startswith("call")
     )

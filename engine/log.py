@@ -27,8 +27,6 @@ def say(text: str) -> None:
 
 
 class Log:
-    say = staticmethod(say)
-
     def __init__(
         self, s: Settings, plan: Plan, step_seconds_at_peak: float, state: dict[str, Any]
     ) -> None:

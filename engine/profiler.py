@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.profiler import DeviceType, profile
 
+from engine.log import say
 from engine.run import Run
 
 WARM, STEPS = 3, 3
@@ -77,8 +78,8 @@ def profiled(run: Run, step: Callable[..., Any], rows: Callable[..., Any]) -> tu
             trace.stop()
             if run.first:
                 trace.export_chrome_trace(str(path := run.out_dir / "trace.json"))
-                run.log.say(f"where the time went:\n{table(breakdown(trace, count, cuda))}")
-                run.log.say(f"trace: {path} (open it in Perfetto or chrome://tracing)")
+                say(f"where the time went:\n{table(breakdown(trace, count, cuda))}")
+                say(f"trace: {path} (open it in Perfetto or chrome://tracing)")
         return result
 
     return traced_step, traced_rows

@@ -8,13 +8,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from data.batches import IGNORE, shift
+from data.batches import IGNORE, Rows, shift
 from data.packing import Packing
 from data.tokenizer import Tokenizer
 from data.tokens import Split
 from engine.inference import Inference
-
-Rows = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (B, T)
 
 MOST_LOGITS = 1 << 25  # held at once: 128 MB in fp32, however long the window
 

@@ -105,6 +105,10 @@ class Settings:
         """Rows in one step, over all processes."""
         return self.batch_size * self.gradient_accumulation_steps
 
+    def rows_each(self, ranks: int) -> int:
+        """Rows of a step for one of `ranks` processes, rounded up."""
+        return -(-self.rows // ranks)
+
     def check(self) -> None:
         """Refuse settings that are fine alone and wrong together."""
         scratch, llama = self.init_from == "scratch", self.arch == "llama"

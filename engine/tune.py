@@ -1,18 +1,17 @@
 """Choose among kernels by timing them on the card at hand, and remember the winner."""
 
 import hashlib
-import os
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from briskgpt import __version__
+from briskgpt.cache import cache_folder
 
 T = TypeVar("T")
 
@@ -42,7 +41,7 @@ def fastest(job: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
     from triton import OutOfResources
 
     about = f"{torch.cuda.get_device_name()} {torch.__version__} {__version__} {job} {list(trials)}"
-    folder = Path(os.environ.get("BRISKGPT_CACHE", "~/.cache/briskgpt")).expanduser() / "tuned"
+    folder = cache_folder("tuned")
     path = folder / hashlib.sha256(about.encode()).hexdigest()[:16]
     with suppress(OSError, ValueError, IndexError):
         return list(trials)[int(path.read_text())]

@@ -77,6 +77,13 @@ def model_with(arch: str, args: dict[str, Any], weights: dict[str, Tensor], orig
     return model.eval()
 
 
+def check_window(model: Model, block_size: int) -> None:
+    if block_size > (context := model.config.block_size):
+        raise UserError(
+            f"block_size={block_size} is longer than the model's context of {context}. Lower it."
+        )
+
+
 def blocks_of(model: nn.Module) -> nn.ModuleList:
     return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
 
