@@ -31,8 +31,10 @@ def _tile(tensor, strides, at, D: tl.constexpr):
 
 
 @triton.jit
-def _load(tensor, strides, at, T, D: tl.constexpr):
-    return tl.load(_tile(tensor, strides, at, D), at[:, None] < T, 0.0)
+def _load(tensor, strides, at, end, D: tl.constexpr):
+    """Positions from `end` on read as zero. It is None if no tile reaches past the last one."""
+    pointers = _tile(tensor, strides, at, D)
+    return tl.load(pointers) if end is None else tl.load(pointers, at[:, None] < end, 0.0)
 
 
 @triton.jit
@@ -44,12 +46,12 @@ def _per_row(tensor, OWN: tl.constexpr):
 
 @triton.jit
 def _attention_forward(
-    Q, K, V, Y, log_sums, sq, sk, sv, sy, T, scale,
+    Q, K, V, Y, log_sums, sq, sk, sv, sy, T, end, scale,
     D: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN  # the longest walks start first
     rows = first + tl.arange(0, OWN)
-    q = _load(Q, sq, rows, T, D)
+    q = _load(Q, sq, rows, end, D)
     top = tl.full([OWN], -float("inf"), tl.float32)  # each row's highest score so far
     total = tl.zeros([OWN], tl.float32)  # its sum of 2^(score - top)
     y = tl.zeros([OWN, D], tl.float32)  # its values, weighted by the same
@@ -57,14 +59,14 @@ def _attention_forward(
     for diagonal in tl.static_range(2):
         for start in range(first * diagonal, first + OWN * diagonal, STEP):
             columns = start + tl.arange(0, STEP)
-            scores = tl.dot(q, _load(K, sk, columns, T, D).T)
+            scores = tl.dot(q, _load(K, sk, columns, end, D).T)
             if diagonal:
                 scores = tl.where(rows[:, None] >= columns[None, :], scores, -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, 1) * (scale * LOG2E))
             p = tl.exp2(scores * (scale * LOG2E) - new_top[:, None])
             shrink = tl.exp2(top - new_top)
             total = total * shrink + tl.sum(p, 1)
-            y = tl.dot(p.to(q.dtype), _load(V, sv, columns, T, D), y * shrink[:, None])
+            y = tl.dot(p.to(q.dtype), _load(V, sv, columns, end, D), y * shrink[:, None])
             top = new_top
     tl.store(_tile(Y, sy, rows, D), y / total[:, None], rows[:, None] < T)
     tl.store(_per_row(log_sums, OWN) + rows, top + tl.log2(total))
@@ -72,22 +74,22 @@ def _attention_forward(
 
 @triton.jit
 def _attention_queries(
-    Q, K, V, Y, dY, dQ, log_sums, means, sq, sk, sv, sy, sd, sg, T, scale,
+    Q, K, V, Y, dY, dQ, log_sums, means, sq, sk, sv, sy, sd, sg, T, end, scale,
     D: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The queries' gradient, by the same walk as forward."""
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN
     rows = first + tl.arange(0, OWN)
-    q, dy = _load(Q, sq, rows, T, D), _load(dY, sd, rows, T, D)
+    q, dy = _load(Q, sq, rows, end, D), _load(dY, sd, rows, end, D)
     log_sum = tl.load(_per_row(log_sums, OWN) + rows)
     # Softmax's gradient is p * (dp - mean), where mean = sum(p * dp), which equals sum(y * dy).
-    mean = tl.sum(_load(Y, sy, rows, T, D).to(tl.float32) * dy.to(tl.float32), 1)
+    mean = tl.sum(_load(Y, sy, rows, end, D).to(tl.float32) * dy.to(tl.float32), 1)
     tl.store(_per_row(means, OWN) + rows, mean)
     dq = tl.zeros([OWN, D], tl.float32)
     for diagonal in tl.static_range(2):
         for start in range(first * diagonal, first + OWN * diagonal, STEP):
             columns = start + tl.arange(0, STEP)
-            k, v = _load(K, sk, columns, T, D), _load(V, sv, columns, T, D)
+            k, v = _load(K, sk, columns, end, D), _load(V, sv, columns, end, D)
             p = tl.exp2(tl.dot(q, k.T) * (scale * LOG2E) - log_sum[:, None])
             if diagonal:
                 p = tl.where(rows[:, None] >= columns[None, :], p, 0.0)
@@ -98,26 +100,27 @@ def _attention_queries(
 
 @triton.jit
 def _attention_keys(
-    Q, K, V, dY, dK, dV, log_sums, means, sq, sk, sv, sd, sg, T, scale,
+    Q, K, V, dY, dK, dV, log_sums, means, sq, sk, sv, sd, sg, T, end, scale,
     D: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The keys' and values' gradients: own a tile of keys, and walk over the later queries."""
     first = tl.program_id(0) * OWN
     columns = first + tl.arange(0, OWN)
-    k, v = _load(K, sk, columns, T, D), _load(V, sv, columns, T, D)
+    k, v = _load(K, sk, columns, end, D), _load(V, sv, columns, end, D)
     dk, dv = tl.zeros([OWN, D], tl.float32), tl.zeros([OWN, D], tl.float32)
     for later in tl.static_range(2):
         for start in range(first + OWN * later, T if later else first + OWN, STEP):
             rows = start + tl.arange(0, STEP)
-            q, dy = _load(Q, sq, rows, T, D), _load(dY, sd, rows, T, D)
+            q, dy = _load(Q, sq, rows, end, D), _load(dY, sd, rows, end, D)
             log_sum = tl.load(_per_row(log_sums, OWN) + rows)
             mean = tl.load(_per_row(means, OWN) + rows)
             p = tl.exp2(tl.dot(k, q.T) * (scale * LOG2E) - log_sum[None, :])  # (keys, queries)
             if not later:
                 p = tl.where(rows[None, :] >= columns[:, None], p, 0.0)
-            dv = tl.dot(p.to(k.dtype), dy, dv)
-            d_scores = p * (tl.dot(v, dy.T) - mean[None, :])
-            dk = tl.dot(d_scores.to(k.dtype), q, dk)
+            p = p.to(k.dtype)  # now, to free registers
+            dv = tl.dot(p, dy, dv)
+            d_scores = p * (tl.dot(v, dy.T) - mean[None, :]).to(k.dtype)
+            dk = tl.dot(d_scores, q, dk)
     tl.store(_tile(dK, sg, columns, D), dk * scale, columns[:, None] < T)
     tl.store(_tile(dV, sg, columns, D), dv, columns[:, None] < T)
 
@@ -127,7 +130,7 @@ def _launch(kernel: Any, tile: tuple[Any, ...], tensors: list[Tensor], laid: lis
     B, H, T, D = tensors[0].shape
     own, step, stages, registers = tile if D * tensors[0].itemsize <= 128 else SMALL
     kernel[triton.cdiv(T, own), H, B](
-        *tensors, *(t.stride()[:3] for t in laid), T, D**-0.5, D, own, step,
+        *tensors, *(t.stride()[:3] for t in laid), T, T if T % own else None, D**-0.5, D, own, step,
         num_warps=4, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
 
