@@ -17,7 +17,7 @@ def logit_rows(N: int, V: int, cuda: bool) -> int:
     """How many of N positions' logits the fast engine holds at once."""
     if not cuda:
         return min(N, max(1024, 2**22 // V))
-    slices = 1 if N * V <= 2**28 else max(2, -(-N * V // 850_000_000))
+    slices = 1 if N * V <= 2**28 else max(2, -(-N * V // 600_000_000))
     return min(N, -(-N // (slices * 128)) * 128)
 
 
@@ -53,6 +53,8 @@ def memory(model: Model, s: Settings, plan: Plan, rows: int, ranks: int = 1) -> 
     # For backward a block keeps: each norm's input and output, q, k, v, attention's output,
     # and the MLP's middle before and after its bend (two more for a gated one).
     middles = 2 + llama * (1 if plan.compile else 2)
+    if plan.fast and plan.compile and not (llama or s.lora_rank or s.recompute or s.deterministic):
+        middles = 1  # kernels/gelu.py works the second out again
     block = 2 * C * stream + 6 * C * size + middles * width * size + 2 * C * (s.dropout > 0)
     if llama and half and not (plan.fast or plan.compile):
         block += 3 * C * size  # autocast rounds a norm's output anew for each reader

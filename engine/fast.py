@@ -25,6 +25,7 @@ from engine.graph import Graphed
 from engine.head import Head
 from engine.optim import make_optimizers
 from engine.plain import Engine
+from engine.tune import overlaps
 from model.build import split_head
 
 
@@ -52,12 +53,11 @@ class FastEngine(Engine):
         kernels = self.plan.kernels if triton and self.plan.compile else ()
         self.graphs: dict[Any, Graphed] = {}
         self.pool = torch.cuda.graph_pool_handle() if self.graphed else None
+        # The fused kernels sum with atomics, whose order varies from run to run.
+        fused, tokens = () if s.deterministic else kernels, self.micro_batch_size * s.block_size
         if self.head:
             self.head.kernel = "loss" in kernels
-            if s.fp8:
-                from engine.fp8 import head_is_faster
-
-                self.head.fp8 = head_is_faster(self.head, self.micro_batch_size * s.block_size)
+            self.head.choose(tokens, "overlap" in fused and overlaps(self.head.matrix), s.fp8)
         if self.adamw:
             self.adamw.kernel = "update" in kernels
 
@@ -70,11 +70,9 @@ class FastEngine(Engine):
             shape = self.micro_batch_size, s.block_size, config.n_head, D
             return fastest_attention(["cudnn", "flash", *names], shape, s.dropout)
 
-        # The fused kernels sum with atomics, whose order varies from run to run.
-        fused = () if s.deterministic else kernels
         # One scale for a whole tensor is too coarse for the blocks of OpenAI's weights.
         fp8 = s.fp8 and getattr(config, "gelu", "") != "tanh"
-        fusions = Fusions(fused, self.micro_batch_size * s.block_size, fp8)
+        fusions = Fusions(fused, tokens, fp8)
         set_up_blocks(self.runner, "auto", False, False)
         self.forwards = None if s.recompute else fuse(self.runner, fusions, self.plan.compile)
         if self.forwards:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.gelu import Tile, gelu_matmul, mlp
+from engine.kernels.gelu import TILES, Tile, Way, gelu_matmul, mlp
 from engine.kernels.loss import FP8_SCALE, softmax_loss
 from engine.kernels.quantise import convert
 from engine.linear import Linear, join, total_of
@@ -91,79 +91,68 @@ class MLP8(torch.autograd.Function):
         x8, x_turned, x_scale = quantise(x.flatten(0, -2), E4M3)
         up8, up_turned, up_scale = quantise(up, E4M3)
         down8, down_turned, down_scale = quantise(down, E4M3)
-        slopes, turned = x.new_empty(len(x8), len(up)), x8.new_empty(len(up), len(x8))
+        kept, turned = x.new_empty(len(x8), len(up)), x8.new_empty(len(up), len(x8))
         # GELU's outputs are of order 1, and suit e4m3 as they are.
         middle = gelu_matmul(
-            x8, up8.T, slopes, up_bias, curve, tiles[0], x_scale * up_scale, turned
+            x8, up8.T, kept, up_bias, curve, False, tiles[0], x_scale * up_scale, turned
         )
         one = torch.ones_like(x_scale)
         ctx.save_for_backward(
-            x_turned, up_turned, down_turned, turned, slopes, x_scale, up_scale, down_scale, one
+            x_turned, up_turned, down_turned, turned, kept, x_scale, up_scale, down_scale, one
         )
-        ctx.fixed = up, up_bias, down, down_bias, tiles[1], x.shape
+        ctx.fixed = up, up_bias, down, down_bias, curve, tiles[1], x.shape
         y = matmul(middle, one, down8, down_scale, bias=down_bias, use_fast_accum=True)
         return y.view(*x.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, up8, down8, middle, slopes, x_scale, up_scale, down_scale, one = ctx.saved_tensors
-        up, up_bias, down, down_bias, tile, shape = ctx.fixed
+        x, up8, down8, middle, kept, x_scale, up_scale, down_scale, one = ctx.saved_tensors
+        up, up_bias, down, down_bias, curve, tile, shape = ctx.fixed
         dy, dy_turned, dy_scale = quantise(join([grad], total_of(down_bias), True), E5M2)
         down.total += matmul(dy_turned, dy_scale, middle, one, out_dtype=torch.float32)
         # The middle's gradient is of the order of dy: it takes dy's scale, with room to spare.
         scale, turned = dy_scale * HEADROOM, torch.empty_like(middle, dtype=E5M2)
         sums = None if up_bias is None else torch.zeros_like(up_bias.total)
-        d_middle = gelu_matmul(dy, down8.T, slopes, sums, None, tile, down_scale / HEADROOM, turned)
+        d_middle = gelu_matmul(
+            dy, down8.T, kept, sums, curve, True, tile, down_scale / HEADROOM, turned
+        )
         if sums is not None:
             up_bias.total.addcmul_(sums, scale)
         up.total += matmul(turned, scale, x, x_scale, out_dtype=torch.float32)
         return *[None] * 6, matmul(d_middle, scale, up8, up_scale, use_fast_accum=True).view(shape)
 
 
-def head_is_faster(head: Any, tokens: int) -> bool:
-    def trial(fp8: bool) -> Callable[[], Any]:
-        head.fp8 = fp8
-        x = head.matrix.new_empty(1, tokens, head.matrix.shape[1]).normal_()
-        return partial(head, x, x.new_zeros(1, tokens, dtype=torch.long))
+def _trial(function: Callable[..., Tensor], tokens: int, *shapes: tuple[int, int]) -> Any:
+    """Forward and backward of function(x, *weights), for weights of these shapes."""
+    new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    x, dy = new(tokens, shapes[0][1], requires_grad=True), new(tokens, shapes[-1][0])
+    weights = [new(shape) / 32 for shape in shapes]
+    for weight in weights:
+        weight.total = torch.zeros_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
+    return lambda: torch.autograd.grad(function(x, *weights), x, dy)
 
-    trials = {fp8: partial(trial, fp8) for fp8 in (False, True)}
-    fits = head.matrix.shape[1] % 16 == 0
-    return fits and fastest(f"fp8 head {tokens} {head.matrix.shape}", trials)
 
+def best_mlp(tokens: int, C: int, width: int, ways: tuple[Way, Way]) -> tuple[Any, tuple[Way, Way]]:
+    """MLP8 and its best tiles, or if that is no faster, the bf16 MLP and its `ways`."""
 
-def mlp_is_faster(tokens: int, C: int, width: int, tiles: tuple[Tile, Tile]) -> bool:
-    def trial(function: Any) -> Callable[[], Any]:
-        new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-        x, dy, up, down = (
-            new(tokens, C, requires_grad=True),
-            new(tokens, C),
-            new(width, C) / 32,
-            new(C, width),
-        )
-        for weight in up, down:
-            weight.total = torch.zeros_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
-        return lambda: torch.autograd.grad(function(up, None, down, None, "tanh", tiles, x), x, dy)
+    def run(fp8: bool, ways: tuple[Way, Way], x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return (MLP8.apply if fp8 else mlp)(up, None, down, None, "none", ways, x)
 
-    if tokens % 16 or C % 16 or width % 16:
-        return False
-    trials: dict[bool, Any] = {False: partial(trial, mlp), True: partial(trial, MLP8.apply)}
-    return fastest(f"fp8 mlp {tokens} {C} {width}", trials)
+    options = [(False, ways)]
+    if tokens % 16 == C % 16 == width % 16 == 0:
+        options += [(True, (forward, backward)) for forward in TILES for backward in TILES]
+    trials = {o: partial(_trial, partial(run, *o), tokens, (width, C), (C, width)) for o in options}
+    fp8, ways = fastest(f"fp8 mlp {tokens} {C} {width}", trials)
+    return MLP8.apply if fp8 else mlp, ways
 
 
 def is_faster(tokens: int, inputs: int, outputs: int) -> bool:
     """Whether a layer of this shape gains more from FP8 than the conversions cost."""
 
-    def trial(function: Any) -> Callable[[], Any]:
-        new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-        x, dy, weight = (
-            new(tokens, inputs, requires_grad=True),
-            new(tokens, outputs),
-            new(outputs, inputs),
-        )
-        weight.total = torch.zeros_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
-        return lambda: torch.autograd.grad(function.apply(x, weight, None, 1, True), x, dy)
+    def run(fp8: bool, x: Tensor, weight: Tensor) -> Tensor:
+        return (Linear8 if fp8 else Linear).apply(x, weight, None, 1, True)
 
     if tokens % 16 or inputs % 16 or outputs % 16:
         return False
-    trials: dict[bool, Any] = {False: partial(trial, Linear), True: partial(trial, Linear8)}
+    trials = {o: partial(_trial, partial(run, o), tokens, (outputs, inputs)) for o in (False, True)}
     return fastest(f"fp8 {tokens} {inputs} {outputs}", trials)

@@ -29,7 +29,7 @@ CHEAP |= {"add", "chunk", "scaled_dot_product_attention"}
 
 @dataclass
 class Fusions:
-    kernels: tuple[str, ...]  # which of "norm" and "gelu" to use
+    kernels: tuple[str, ...]  # which of "norm", "gelu" and "overlap" to use
     tokens: int  # in a micro-batch: kernels are timed at the size that they will run at
     fp8: bool = False
     attention: str = "auto"
@@ -111,22 +111,20 @@ def _fuse_linears(trace: Trace, how: Fusions, moved: set[Any], training: bool) -
         return False
 
     for node, gelu in trace.find(nn.GELU) if "gelu" in how.kernels else []:
-        from engine.kernels.gelu import best_tiles, mlp
+        from engine.kernels.gelu import best_ways, mlp
 
         first, last = node.args[0], only_user(node)
         up, down = trace.layer(first, nn.Linear), trace.layer(last, nn.Linear)
         if not (up and down and only_user(first)):
             continue
-        if tiles := best_tiles(how.tokens, up.in_features, up.out_features):
-            weights = up.weight, up.bias, down.weight, bias_of(last)
-            fused = mlp
-            if how.fp8 and training:
-                from engine.fp8 import MLP8, mlp_is_faster
+        fused, ways = mlp, best_ways(how.tokens, up, gelu.approximate, "overlap" in how.kernels)
+        if how.fp8 and training:
+            from engine.fp8 import best_mlp
 
-                if mlp_is_faster(how.tokens, up.in_features, up.out_features, tiles):
-                    fused = MLP8.apply
-            run = partial(fused, *weights, gelu.approximate, tiles)
-            trace.replace([first, node, last], run, *first.args)
+            fused, ways = best_mlp(how.tokens, up.in_features, up.out_features, ways)
+        weights = up.weight, up.bias, down.weight, bias_of(last)
+        run = partial(fused, *weights, gelu.approximate, ways)
+        trace.replace([first, node, last], run, *first.args)
 
     for node, linear in trace.find(nn.Linear):
         nodes, parts, user = [node], 1, only_user(node)

@@ -5,13 +5,17 @@ three such. Here a slice of them is made, turned into its own gradient in place,
 The plain twin is the model's lm_head followed by Engine.loss.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from engine import odds
 from engine.cost import logit_rows, padded
 from engine.linear import add_product
+from engine.tune import fastest
 from model.build import centre
 
 
@@ -29,7 +33,7 @@ class Head:
     def __init__(self, weight: Tensor, dtype: torch.dtype, device: torch.device) -> None:
         """`weight` (V, C) is the fp32 master, with the step's sum in .grad if it is trained."""
         self.weight, self.matrix = weight, weight.detach()
-        self.kernel = self.fp8 = False
+        self.kernel = self.fp8 = self.odds = False
         if dtype != weight.dtype:  # tensor cores are slow on an odd size such as 50,257
             self.matrix = weight.new_zeros(padded(len(weight)), weight.shape[1], dtype=dtype)
             centre(weight, self.matrix)
@@ -39,6 +43,19 @@ class Head:
         """Follow an update of the master."""
         if self.weight.requires_grad and self.matrix.dtype != self.weight.dtype:
             centre(self.weight, self.matrix)
+
+    def choose(self, tokens: int, odds: bool, fp8: bool) -> None:
+        """Of the other ways to train the head that are allowed, take one if it is the fastest."""
+
+        def trial(way: str) -> Callable[[], Any]:
+            self.odds, self.fp8 = way == "odds", way == "fp8"
+            x = self.matrix.new_empty(1, tokens, self.matrix.shape[1]).normal_()
+            return partial(self, x, x.new_zeros(1, tokens, dtype=torch.long))
+
+        fits = self.matrix.shape[1] % 16 == 0
+        ways = ["logits"] + ["odds"] * (odds and fits) + ["fp8"] * (fp8 and fits)
+        way = fastest(f"head {tokens} {self.matrix.shape}", {w: partial(trial, w) for w in ways})
+        self.odds, self.fp8 = way == "odds", way == "fp8"
 
     def __call__(self, x: Tensor, targets: Tensor) -> Tensor:
         """The summed loss of features x (B, T, C)."""
@@ -61,6 +78,9 @@ class _Loss(torch.autograd.Function):
             from engine.fp8 import head_slices
 
             losses = head_slices(slices, W, V, dW)
+        elif head.odds and backward:
+            room = x.new_empty(rows, len(W))
+            losses, counts = odds.head_slices(slices, W, V, dW, room, odds.fused_odds)
         else:
             loss_of = softmax_loss
             if head.kernel:

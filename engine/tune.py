@@ -12,8 +12,17 @@ import torch
 
 from briskgpt import __version__
 from briskgpt.cache import cache_folder
+from briskgpt.errors import notice
+from engine.device import compile_failure
 
 T = TypeVar("T")
+MAY_FAIL = "overlap", "odds"
+
+
+def overlaps(weight: torch.Tensor) -> bool:
+    """Whether kernels/overlap.py can take this weight. Its instructions are Hopper's alone."""
+    hopper = weight.is_cuda and torch.cuda.get_device_capability(weight.device) == (9, 0)
+    return hopper and weight.dtype == torch.bfloat16
 
 
 def gpu_seconds(run: Callable[[], Any], repeats: int = 10, with_host: bool = False) -> float:
@@ -46,13 +55,22 @@ def fastest(job: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
     with suppress(OSError, ValueError, IndexError):
         return list(trials)[int(path.read_text())]
 
-    times = {}
+    times, failures = {}, []
     with torch.random.fork_rng([torch.cuda.current_device()]), torch.enable_grad():
         for name, trial in trials.items():
-            # A tile may be too large for this card's shared memory.
-            with suppress(OutOfResources), warnings.catch_warnings(action="ignore"):
-                times[name] = gpu_seconds(trial())
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    times[name] = gpu_seconds(trial())
+            except OutOfResources:  # a tile too large for this card's shared memory
+                pass
+            except Exception as error:  # Gluon is young: a later Triton may refuse our kernel
+                if name not in MAY_FAIL or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                failures.append(f"{compile_failure(error)} for the {name} kernel. Using another.")
     best = min(times, key=lambda name: times[name])
+    if failures:
+        notice(failures[0])
+        return best
     with suppress(OSError):  # with no cache, the next run measures again
         folder.mkdir(parents=True, exist_ok=True)
         path.write_text(str(list(trials).index(best)))

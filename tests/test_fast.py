@@ -12,12 +12,13 @@ from torch import nn
 
 from briskgpt.errors import UserError
 from data.tokenizer import load_tokenizer
-from engine import cost, head
+from engine import cost, head, odds
 from engine.device import Hardware, Plan
 from engine.evaluate import mean_loss
 from engine.fit import fitted, make_engine
 from engine.graph import Graphed
 from engine.settings import Settings
+from engine.tune import fastest
 from model import gpt
 from model.load import load
 from model.lora import add_lora
@@ -114,6 +115,26 @@ def test_the_head_in_slices_is_the_head(monkeypatch):
     assert_same_training(tiny_model())
 
 
+def test_the_head_by_odds_trains_as_plain_does(monkeypatch):
+    monkeypatch.setattr(head, "logit_rows", lambda *_: 7)
+    monkeypatch.setattr(head.Head, "choose", lambda self, *_: setattr(self, "odds", True))
+    if not (GPU and torch.cuda.get_device_capability() == (9, 0)):
+        monkeypatch.setattr(odds, "fused_odds", odds.plain_odds)
+    assert assert_same_training(tiny_model()).head.odds
+
+
+@needs_gpu
+def test_a_gluon_kernel_that_fails_to_build_is_passed_over_and_tried_again(capsys):
+    def refuse():
+        raise AttributeError("renamed")
+
+    for _ in range(2):
+        assert fastest("refusal", {"overlap": refuse, "torch": lambda: lambda: None}) == "torch"
+        assert "renamed" in capsys.readouterr().err
+    with pytest.raises(AttributeError):
+        fastest("refusal", {"triton": refuse, "torch": lambda: lambda: None})
+
+
 def squared_relu(self, x):
     return self.c_proj(F.relu(self.c_fc(x)) ** 2)
 
@@ -171,7 +192,8 @@ def test_a_step_with_no_targets_is_not_nan(fast):
 
 @needs_gpu
 def test_fp8_stays_near_bf16(monkeypatch):
-    monkeypatch.setattr("engine.fp8.fastest", lambda *_: True)  # so small a model gains nothing
+    for module in "fp8", "head":  # so small a model gains nothing, and FP8 is tried last
+        monkeypatch.setattr(f"engine.{module}.fastest", lambda job, trials: list(trials)[-1])
     model = tiny_model(n_embd=64)
     ours, theirs = (outcome(engine_for(model, True, True, fp8=fp8), 4)[0] for fp8 in (True, False))
     assert not ours.equal(theirs)

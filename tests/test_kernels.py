@@ -6,14 +6,18 @@ import torch.nn.functional as F
 from conftest import DEVICE, needs_gpu
 from torch import nn
 
-from engine import head
+from engine import head, odds
 from engine.attention import formula
 from engine.linear import join
+from engine.tune import overlaps
 
 pytest.importorskip("triton")
 from engine.kernels import attention, decode, gelu, loss, norm  # noqa: E402
 
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+needs_hopper = pytest.mark.skipif(
+    not overlaps(torch.empty(0, device=DEVICE, dtype=DTYPE)), reason="needs a Hopper GPU"
+)
 
 
 def draw(*shape, scale=1.0, dtype=DTYPE):
@@ -91,19 +95,78 @@ def test_add_norm_is_add_then_layer_norm(C, extras):
         agree([branch.grad, bias.total, layer.bias.total], [rbranch.grad, rbias.grad, shift.grad])
 
 
-@pytest.mark.parametrize("tile", gelu.TILES, ids=str)
+@pytest.mark.parametrize(
+    "way", [*gelu.TILES, "torch", pytest.param("overlap", marks=needs_hopper)], ids=str
+)
 @pytest.mark.parametrize("curve", ["tanh", "none"])
-def test_fused_mlp_is_linear_gelu_linear(curve, tile):
+def test_fused_mlp_is_linear_gelu_linear(curve, way):
     weights = weight(200, 72, scale=0.3), weight(200), weight(72, 200, scale=0.1), weight(72)
     x, dy = draw(3, 50, 72), draw(3, 50, 72)
     rx, *rw = exact(x, *weights)
     want = F.linear(F.gelu(F.linear(rx, *rw[:2]), approximate=curve), *rw[2:])
     want.backward(dy.double())
 
-    got = gelu.mlp(*weights, curve, (tile, tile), x)
+    got = gelu.mlp(*weights, curve, (way, way), x)
     got.backward(dy)
 
     agree([got, x.grad, *(w.total for w in weights)], [want, rx.grad, *(w.grad for w in rw)])
+
+
+@needs_hopper
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("M", "N", "K"), [(1, 8, 8), (20001, 776, 200), (777, 20008, 448)])
+def test_overlapped_gelu_is_right_in_every_value_over_many_tiles_a_program(M, N, K, backward):
+    x, w, kept = (draw(*shape).detach() for shape in ((M, K), (N, K), (M, N)))
+    w = (w.T.contiguous() if backward else w.T) / K**0.5
+    results = []
+    for way in "torch", "overlap", "overlap":
+        left = kept.clone()
+        results.append((gelu.gelu_matmul(x, w, left, None, "tanh", backward, way), left))
+    torch.testing.assert_close(results[1], results[0], rtol=0.02, atol=0.02)
+    torch.testing.assert_close(results[2], results[1], rtol=0, atol=0)
+
+
+ODDS = [odds.plain_odds, pytest.param(odds.fused_odds, marks=needs_hopper)]
+
+
+def head_by_odds(function, x, W, V, targets, rows):
+    dx, dW = torch.empty_like(x), torch.empty_like(W, dtype=torch.float32)
+    slices = zip(x.split(rows), targets.split(rows), dx.split(rows), strict=True)
+    losses, factors = odds.head_slices(slices, W, V, dW, x.new_empty(rows, len(W)), function)
+    return torch.cat(losses), dx * factors, dW
+
+
+@pytest.mark.parametrize("function", ODDS)
+@pytest.mark.parametrize(("V", "width"), [(65, 128), (512, 512), (50257, 50304)])
+def test_the_head_by_odds_is_cross_entropy_whatever_the_padding_holds(function, V, width):
+    x, W = draw(300, 32).detach(), draw(width, 32, scale=0.2).detach()
+    W[V:], targets = 100, torch.randint(V, (300,), device=DEVICE)
+    targets[:2] = torch.tensor([-1, V - 1])
+    rx, rW = exact(x, W[:V])
+    want = F.cross_entropy(rx @ rW.T, targets, ignore_index=-1, reduction="none")
+    want.sum().backward()
+
+    losses, dx, dW = head_by_odds(function, x, W, V, targets, 160)
+
+    agree([losses, dx, dW[:V]], [want, rx.grad, rW.grad])
+    assert not (losses[0] or dx[0].any() or dW[V:].any())
+
+
+@pytest.mark.parametrize("function", ODDS)
+@pytest.mark.parametrize("lead", [-8, 40, 128, 1000, torch.nan])
+@pytest.mark.parametrize("level", [-120, 0, 120])
+def test_bf16_holds_odds_of_e_to_the_131_and_longer_ones_count_as_those(function, level, lead):
+    """The right token's logit is `level`, and its one rival's is `lead` more."""
+    x, W = (torch.zeros(n, 16, device=DEVICE, dtype=torch.bfloat16) for n in (1, 128))
+    x[0, :2], W[0, 0], W[1, 1] = torch.tensor([level, level + lead]), 1, 1
+    gap = (x[0, 1].double() - level).clamp(max=131.7)
+
+    loss, dx, dW = head_by_odds(function, x, W, 2, torch.tensor([0], device=DEVICE), 1)
+
+    pull = gap.sigmoid()
+    want = torch.stack([F.softplus(gap), -pull, pull, pull * x[0, 1]])
+    got = torch.stack([loss[0], dx[0, 0], dx[0, 1], dW[1, 1]]).double()
+    torch.testing.assert_close(got, want, rtol=0.03, atol=0, equal_nan=True)
 
 
 def test_the_fit_to_exact_gelu_is_far_within_bf16s_rounding():

@@ -1,7 +1,8 @@
 """The MLP with GELU done inside its matmuls, while each tile is still in registers.
 
 The MLP's middle is the widest activation, and a GELU of its own reads or writes it five times
-a step. Plain twin: down(gelu(up(x))).
+a step. Only GELU's input is kept for backward, which works out its output again on the way.
+Plain twin: down(gelu(up(x))).
 """
 
 import os
@@ -13,11 +14,11 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine.linear import add_product, join, total_of
-from engine.tune import fastest
+from engine.tune import fastest, overlaps
 
 # Both GELUs as x * (1 + tanh(a x + b x^3 + c x^5)) / 2. The first is OpenAI's definition; the
 # second is a fit to the exact curve, off by under 3e-5, far less than bf16's rounding.
@@ -26,6 +27,7 @@ CURVES = {
     "none": (0.7975078843, 0.0370056460, -0.0003515168),
 }
 Tile = tuple[int, int, int, int]  # rows, columns, warps, pipeline stages
+Way = Tile | str  # or "torch", or "overlap" (kernels/overlap.py)
 TILES: list[Tile] = [(128, 128, 8, 3), (128, 128, 4, 2)]
 _ON_GPU = tl.constexpr(os.environ.get("TRITON_INTERPRET") != "1")
 
@@ -41,24 +43,44 @@ def _tanh(x):
 
 
 @triton.jit
+def bend(x, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr):
+    """GELU and its slope."""
+    square = tl.minimum(x * x, 50.0)  # tanh is +-1 from here on
+    gate = 0.5 + 0.5 * _tanh(x * (A + square * (B + square * C)))
+    y = x * gate
+    return y, gate + (y - y * gate) * (2 * A + square * (6 * B + square * (10 * C)))
+
+
+@triton.jit
 def _finish(
-    x, out, turned, slopes, bias, m, n, N,
-    BACKWARD: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
-):  # fmt: skip
+    x,
+    out,
+    turned,
+    kept,
+    bias,
+    m,
+    n,
+    N,
+    BACKWARD: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    C: tl.constexpr,
+):
     """What follows the matmul, for the tile x at (m, n)."""
     columns = n + tl.arange(0, x.shape[1])
     if BACKWARD:  # the chain rule; `bias` is the bias's gradient
-        y = x * slopes.load([m, n]).to(tl.float32)
+        middle, slope = bend(kept.load([m, n]).to(tl.float32), A, B, C)
+        y = x * slope
+        if turned is None:
+            # Without the x, Triton works `middle` out twice, in two layouts.
+            kept.store([m, n], (middle + 0 * x).to(kept.dtype))
         if bias is not None:
             tl.atomic_add(bias + columns, tl.sum(y, 0), columns < N, sem="relaxed")
-    else:  # keep GELU's slope rather than its input: backward then only multiplies
+    else:
         if bias is not None:
             x += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)[None, :]
-        square = tl.minimum(x * x, 50.0)  # tanh is +-1 from here on
-        gate = 0.5 + 0.5 * _tanh(x * (A + square * (B + square * C)))
-        y = x * gate
-        slope = gate + (y - y * gate) * (2 * A + square * (6 * B + square * (10 * C)))
-        slopes.store([m, n], slope.to(slopes.dtype))
+        kept.store([m, n], x.to(kept.dtype))
+        y, _ = bend(x, A, B, C)
     y = y.to(out.dtype)
     out.store([m, n], y)
     if turned is not None:
@@ -67,7 +89,7 @@ def _finish(
 
 @triton.jit
 def _gelu_matmul(
-    xs, weights, out, turned, slopes, bias, scale, N, K,
+    xs, weights, out, turned, kept, bias, scale, N, K,
     BACKWARD: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BY_ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -79,28 +101,53 @@ def _gelu_matmul(
         x *= tl.load(scale)
     # By halves, which needs half the registers and half the shared memory.
     left, right = x.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
-    _finish(left, out, turned, slopes, bias, m, n, N, BACKWARD, A, B, C)
-    _finish(right, out, turned, slopes, bias, m, n + BN // 2, N, BACKWARD, A, B, C)
+    _finish(left, out, turned, kept, bias, m, n, N, BACKWARD, A, B, C)
+    _finish(right, out, turned, kept, bias, m, n + BN // 2, N, BACKWARD, A, B, C)
+
+
+def plain_gelu_matmul(
+    x: Tensor, weight: Tensor, kept: Tensor, bias: Tensor | None, curve: str, backward: bool
+) -> Tensor:
+    """Forward: gelu(x @ weight + bias), with GELU's input left in `kept`.
+
+    Backward: x @ weight * gelu'(kept), whose column sums are added to `bias`. `kept` then becomes
+    gelu(kept), which the second layer's gradient needs.
+    """
+    if not backward:
+        torch.mm(x, weight, out=kept) if bias is None else torch.addmm(bias, x, weight, out=kept)
+        return F.gelu(kept, approximate=curve)
+    out = x @ weight
+    torch.ops.aten.gelu_backward(out, kept, approximate=curve, grad_input=out)
+    torch.ops.aten.gelu_(kept, approximate=curve)
+    return join([out], bias, kernels=True)
 
 
 def gelu_matmul(
-    x: Tensor, weight: Tensor, slopes: Tensor, bias: Tensor | None, curve: str | None, tile: Tile,
-    scale: Tensor | None = None, turned: Tensor | None = None,
+    x: Tensor, weight: Tensor, kept: Tensor, bias: Tensor | None, curve: str, backward: bool,
+    way: Way, scale: Tensor | None = None, turned: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """gelu(x @ weight + bias), filling `slopes`; with no curve, x @ weight * slopes.
-
-    For FP8, the product is multiplied by `scale`, and the result's transpose fills `turned`.
+    """The same in one kernel. For FP8 the product is multiplied by `scale`, the result's transpose
+    fills `turned`, and backward leaves `kept` as it is.
     """
-    (BM, BN, warps, stages), BK, (M, N) = tile, 128 // x.itemsize, slopes.shape
-    out, by_rows = torch.empty_like(slopes, dtype=x.dtype), weight.stride(0) == 1
+    if way == "torch":
+        return plain_gelu_matmul(x, weight, kept, bias, curve, backward)
+    out = torch.empty_like(kept, dtype=x.dtype)
+    if isinstance(way, str):
+        from engine.kernels import finishes, overlap
+
+        finish = finishes.gelu_backward if backward else finishes.gelu_forward
+        overlap.matmul(x, weight, finish, out, kept, bias, *CURVES[curve])
+        return out
+    (BM, BN, warps, stages), BK, (M, N) = way, 128 // x.itemsize, kept.shape
+    by_rows = weight.stride(0) == 1
     describe = TensorDescriptor.from_tensor  # tiles that overhang an edge are handled for us
     _gelu_matmul[triton.cdiv(N, BN), triton.cdiv(M, BM)](
         describe(x, [BM, BK]),
         describe(weight.T, [BN, BK]) if by_rows else describe(weight, [BK, BN]),
         describe(out, [BM, BN // 2]), None if turned is None else describe(turned, [BN // 2, BM]),
-        describe(slopes, [BM, BN // 2]), bias, scale, N, x.shape[1],
-        not curve, *CURVES[curve or "tanh"], BM, BN, BK, by_rows,
-        num_warps=warps, num_stages=stages,
+        describe(kept, [BM, BN // 2]), bias, scale, N, x.shape[1],
+        backward, *CURVES[curve], BM, BN, BK, by_rows,
+        num_warps=warps, num_stages=stages, maxnreg=min(255, 1024 // warps),  # two to an SM
     )  # fmt: skip
     return out
 
@@ -109,22 +156,23 @@ class _MLP(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None,
-        curve: str, tiles: tuple[Tile, Tile], x: Tensor,
+        curve: str, ways: tuple[Way, Way], x: Tensor,
     ) -> Tensor:  # fmt: skip
         rows = x.flatten(0, -2).contiguous()
-        slopes = x.new_empty(len(rows), len(up))
-        middle = gelu_matmul(rows, up.T, slopes, up_bias, curve, tiles[0])
-        ctx.save_for_backward(rows, middle, slopes)
-        ctx.fixed = up, up_bias, down, down_bias, tiles[1], x.shape
+        kept = x.new_empty(len(rows), len(up))
+        middle = gelu_matmul(rows, up.T, kept, up_bias, curve, False, ways[0])
+        ctx.kept = rows, kept
+        ctx.fixed = up, up_bias, down, down_bias, curve, ways[1], x.shape
         return F.linear(middle.view(*x.shape[:-1], -1), down, down_bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, middle, slopes = ctx.saved_tensors
-        up, up_bias, down, down_bias, tile, shape = ctx.fixed
+        x, kept = ctx.kept
+        del ctx.kept  # it is overwritten here, so a second backward pass must fail
+        up, up_bias, down, down_bias, curve, way, shape = ctx.fixed
         dy = join([grad.contiguous()], total_of(down_bias), kernels=True)
-        add_product(total_of(down), dy.T, middle)
-        d_middle = gelu_matmul(dy, down, slopes, total_of(up_bias), None, tile)
+        d_middle = gelu_matmul(dy, down, kept, total_of(up_bias), curve, True, way)
+        add_product(total_of(down), dy.T, kept)
         add_product(total_of(up), d_middle.T, x)
         return *[None] * 6, (d_middle @ up).view(shape)
 
@@ -132,28 +180,20 @@ class _MLP(torch.autograd.Function):
 mlp = _MLP.apply
 
 
-def best_tiles(tokens: int, C: int, width: int) -> tuple[Tile, Tile] | None:
-    """The quickest tiles for forward and backward, or None if torch's own kernels win."""
+def best_ways(tokens: int, up: nn.Linear, curve: str, overlap: bool) -> tuple[Way, Way]:
+    """The quickest way forward and the quickest backward, for an MLP whose first layer is `up`."""
+    width, C = up.weight.shape
 
-    def trial(forward: Tile | None, backward: Tile | None) -> Callable[[], Any]:
-        new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-        x, up, down, slopes = new(tokens, C), new(width, C) / 32, new(C, width), new(tokens, width)
+    def trial(backward: bool, way: Way) -> Callable[[], Any]:
+        new = partial(torch.randn, device="cuda", dtype=up.weight.dtype)
+        weight = new(C, width) / 32 if backward else (new(width, C) / 32).T
+        bias = None if up.bias is None else new(width).float() if backward else new(width)
+        operands = new(tokens, C), weight, new(tokens, width), bias
+        return partial(gelu_matmul, *operands, curve, backward, way)
 
-        def run() -> None:
-            if forward:
-                gelu_matmul(x, up.T, slopes, None, "tanh", forward)
-            if backward:
-                gelu_matmul(x, down, slopes, None, None, backward)
-            if not (forward or backward):
-                F.gelu(x @ up.T, approximate="tanh")
-                torch.ops.aten.gelu_backward(x @ down, slopes, approximate="tanh")
-
-        return run
-
-    if C % 8 or width % 8:  # descriptors need rows that start on 16 bytes
-        return None
-    job = f"gelu {tokens} {C} {width}"
-    forward = fastest(f"{job} forward", {t: partial(trial, t, None) for t in TILES})
-    backward = fastest(f"{job} backward", {t: partial(trial, None, t) for t in TILES})
-    ours: Any = forward, backward
-    return fastest(job, {ours: partial(trial, *ours), None: partial(trial, None, None)})
+    ways: list[Way] = ["torch"]
+    if C % 8 == width % 8 == 0:  # descriptors need rows that start on 16 bytes
+        ways = [*TILES, *ways, *["overlap"] * (overlap and overlaps(up.weight))]
+    job = f"gelu {tokens} {C} {width} {up.weight.dtype}"
+    forward = fastest(f"{job} forward", {way: partial(trial, False, way) for way in ways})
+    return forward, fastest(f"{job} backward", {way: partial(trial, True, way) for way in ways})

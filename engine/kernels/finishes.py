@@ -1,0 +1,93 @@
+"""What kernels/overlap.py can do to a tile of a product on its way out: GELU, or exponentials.
+
+Each function gets the tile at (m, n) of an (M, N) product in `parts` of a few rows, which it may
+read once `barrier` has finished its `phase`.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from engine.kernels.gelu import bend
+from engine.kernels.overlap import BM, BN, ROWS
+
+# A thread has 8 neighbouring columns. A warp has one row, or for cheap sums along them, four.
+WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
+TALL = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def _place(m, n, part, M: gl.constexpr, N: gl.constexpr, LAYOUT: gl.constexpr):
+    """The offsets of a part's values in an (M, N) matrix, and which of them are inside it."""
+    top, rows = m + part * ROWS, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = n + gl.arange(0, BN, gl.SliceLayout(0, LAYOUT))[None, :]
+    inside = (top + rows < M) & (columns < N) & (part < BM // ROWS)
+    return top.to(gl.int64) * N + rows * N + columns, inside
+
+
+@gluon.jit
+def _fetch(matrix, m, n, part, M: gl.constexpr, N: gl.constexpr):
+    at, inside = _place(m, n, part, M, N, WIDE)
+    return gl.load(matrix + at, inside, 0.0)
+
+
+@gluon.jit
+def _rounded(x):
+    """x.to(bfloat16), two values to an instruction, which the compiler misses in `exponentials`."""
+    return gl.inline_asm_elementwise(
+        "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.bfloat16, is_pure=True, pack=2
+    )
+
+
+@gluon.jit
+def gelu_forward(
+    parts, barrier, phase, m, n, M: gl.constexpr, N: gl.constexpr, out, kept, bias, a, b, c
+):
+    """The twin of both GELU functions is gelu.plain_gelu_matmul."""
+    columns = n + gl.arange(0, BN, gl.SliceLayout(0, WIDE))[None, :]
+    shift = 0.0 if bias is None else gl.load(bias + columns, columns < N, 0.0).to(gl.float32)
+    mbarrier.wait(barrier, phase)
+    for part in range(BM // ROWS):
+        at, inside = _place(m, n, part, M, N, WIDE)
+        x = parts.index(part).load(WIDE).to(gl.float32) + shift
+        gl.store(kept + at, x, inside)
+        gl.store(out + at, bend(x, a, b, c)[0], inside)
+
+
+@gluon.jit
+def gelu_backward(
+    parts, barrier, phase, m, n, M: gl.constexpr, N: gl.constexpr, out, kept, bias, a, b, c
+):
+    x = _fetch(kept, m, n, 0, M, N)  # so few warps must hide memory's delay by asking early
+    sums = gl.zeros([ROWS, BN], gl.float32, WIDE)
+    mbarrier.wait(barrier, phase)
+    for part in range(BM // ROWS):
+        ahead = _fetch(kept, m, n, part + 1, M, N)
+        at, inside = _place(m, n, part, M, N, WIDE)
+        middle, slope = bend(x.to(gl.float32), a, b, c)
+        y = parts.index(part).load(WIDE) * slope
+        gl.store(kept + at, middle, inside)
+        gl.store(out + at, y, inside)
+        x, sums = ahead, sums + y
+    if bias is not None:
+        columns = n + gl.arange(0, BN, gl.SliceLayout(0, WIDE))
+        gl.atomic_add(bias + columns, gl.sum(sums, 0), columns < N, sem="relaxed")
+
+
+@gluon.jit
+def exponentials(
+    parts, barrier, phase, m, n, M: gl.constexpr, N: gl.constexpr, out, sums, zeros, most
+):
+    """The twin is odds.plain_odds. Each column of tiles leaves its own row of `sums`."""
+    rows = m + gl.arange(0, ROWS, gl.SliceLayout(1, TALL))
+    zero = gl.load(zeros + rows, rows < M, 0.0)
+    mbarrier.wait(barrier, phase)
+    for part in range(BM // ROWS):
+        next_zero = gl.load(zeros + rows + ROWS, rows + ROWS < M, 0.0)
+        at, inside = _place(m, n, part, M, N, TALL)
+        power = parts.index(part).load(TALL).to(gl.float32) * 1.4426950408889634 - zero[:, None]
+        y = _rounded(gl.exp2(gl.minimum(power, most, tl.PropagateNan.ALL)))
+        gl.store(out + at, y, inside)
+        gl.store(sums + n // BN * M + rows, gl.sum(y.to(gl.float32), 1), rows < M)
+        rows, zero = rows + ROWS, next_zero
