@@ -53,7 +53,8 @@ def memory(model: Model, s: Settings, plan: Plan, rows: int, ranks: int = 1) -> 
     # For backward a block keeps: each norm's input and output, q, k, v, attention's output,
     # and the MLP's middle before and after its bend (two more for a gated one).
     middles = 2 + llama * (1 if plan.compile else 2)
-    if plan.fast and plan.compile and not (llama or s.lora_rank or s.recompute or s.deterministic):
+    unfused = llama or s.lora_rank or s.recompute or s.deterministic or s.fp8
+    if plan.cuda and plan.fast and plan.compile and not unfused:
         middles = 1  # kernels/gelu.py works the second out again
     block = 2 * C * stream + 6 * C * size + middles * width * size + 2 * C * (s.dropout > 0)
     if llama and half and not (plan.fast or plan.compile):

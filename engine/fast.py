@@ -2,6 +2,7 @@
 
 flat.py    bf16 weights with fp32 masters, and one update for all of them
 head.py    the head and the loss together, with no fp32 logits
+odds.py    on Hopper cards, with no pass over the logits at all
 fuse.py    the model's own forward pass, with runs of small steps replaced by one kernel
 graph.py   the whole step replayed as a CUDA graph
 """

@@ -15,6 +15,7 @@ from engine.kernels.overlap import BM, BN, ROWS
 # A thread has 8 neighbouring columns. A warp has one row, or for cheap sums along them, four.
 WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
 TALL = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+ONCE = gl.constexpr("evict_first")  # what only passes through leaves the cache to the weights
 
 
 @gluon.jit
@@ -29,7 +30,7 @@ def _place(m, n, part, M: gl.constexpr, N: gl.constexpr, LAYOUT: gl.constexpr):
 @gluon.jit
 def _fetch(matrix, m, n, part, M: gl.constexpr, N: gl.constexpr):
     at, inside = _place(m, n, part, M, N, WIDE)
-    return gl.load(matrix + at, inside, 0.0)
+    return gl.load(matrix + at, inside, 0.0, eviction_policy=ONCE)
 
 
 @gluon.jit
@@ -51,8 +52,8 @@ def gelu_forward(
     for part in range(BM // ROWS):
         at, inside = _place(m, n, part, M, N, WIDE)
         x = parts.index(part).load(WIDE).to(gl.float32) + shift
-        gl.store(kept + at, x, inside)
-        gl.store(out + at, bend(x, a, b, c)[0], inside)
+        gl.store(kept + at, x, inside, eviction_policy=ONCE)
+        gl.store(out + at, bend(x, a, b, c)[0], inside, eviction_policy=ONCE)
 
 
 @gluon.jit
@@ -67,8 +68,8 @@ def gelu_backward(
         at, inside = _place(m, n, part, M, N, WIDE)
         middle, slope = bend(x.to(gl.float32), a, b, c)
         y = parts.index(part).load(WIDE) * slope
-        gl.store(kept + at, middle, inside)
-        gl.store(out + at, y, inside)
+        gl.store(kept + at, middle, inside, eviction_policy=ONCE)
+        gl.store(out + at, y, inside, eviction_policy=ONCE)
         x, sums = ahead, sums + y
     if bias is not None:
         columns = n + gl.arange(0, BN, gl.SliceLayout(0, WIDE))
