@@ -122,9 +122,10 @@ class Decoder:
         """Make the buffers and the two graphs, unless the last call's will do."""
         if self.recorded_for == (samples, size, how):
             return
-        model, body = self.model, self.model.body
+        model, body, draw = self.model, self.model.body, pick
         if self.kernels:
             from engine.kernels.decode import MOST_ROWS
+            from engine.kernels.pick import pick as draw
 
             body = fuse_for_decoding(body) if samples <= MOST_ROWS else body
         cache = self.cache = SteadyCache(size, model.device, self.kernels)
@@ -133,7 +134,7 @@ class Decoder:
 
         def step() -> None:
             features = attention_by("efficient", body, newest, cache)
-            newest.copy_(pick(model.logits(features[:, -1]), how))
+            newest.copy_(draw(model.logits(features[:, -1]), how))
             ahead.index_copy_(1, cache.position, newest)
 
         def slide(window: Tensor) -> Tensor:

@@ -10,11 +10,13 @@ from engine import head, odds
 from engine.attention import formula
 from engine.linear import join
 from engine.tune import overlaps
+from model import generate
 
 pytest.importorskip("triton")
-from engine.kernels import attention, decode, gelu, loss, norm  # noqa: E402
+from engine.kernels import attention, decode, gelu, loss, norm, pick  # noqa: E402
 
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value")  # numpy, in the interpreter
 needs_hopper = pytest.mark.skipif(
     not overlaps(torch.empty(0, device=DEVICE, dtype=DTYPE)), reason="needs a Hopper GPU"
 )
@@ -190,7 +192,7 @@ def test_join_is_cat_and_a_column_sum(kernels, side_by_side):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize(("K", "curve"), [(40, "tanh"), (40, "none"), (1100, "")])
+@pytest.mark.parametrize(("K", "curve"), [(40, "tanh"), (40, "none"), (1100, ""), (3100, "")])
 def test_decode_linear_is_norm_linear_gelu_add(rows, K, curve):
     layer, before = nn.Linear(K, 20, device=DEVICE, dtype=DTYPE), nn.LayerNorm(K)
     before.weight, before.bias = weight(K), weight(K)
@@ -214,6 +216,36 @@ def test_decode_attention_remembers_and_attends(length):
 
     agree([y], [F.scaled_dot_product_attention(*exact(q, keys, values), enable_gqa=True)])
     assert memory[:, :, :, : length + 1].equal(torch.stack([keys, values]))
+
+
+@pytest.mark.parametrize("k", [0, 1, 7, 200, 10**6])
+@pytest.mark.parametrize(("V", "temperature"), [(50, 0.8), (9001, 5.0), (9001, 1e-30)])
+def test_the_picked_token_wins_the_race_among_the_k_likeliest(V, temperature, k):
+    logits = draw(3, V + 47).detach()
+    logits[:, V:], logits[:, :5] = 1e4, -torch.inf
+    torch.manual_seed(1)
+    delays = torch.empty(3, V + -V % 16, device=DEVICE).exponential_().log()[:, :V]
+    x = logits[:, :V].float()
+    scores = x / max(temperature, 1e-20) - delays
+    scores[x < x.topk(min(k or V, V)).values[:, -1:]] = -torch.inf
+
+    torch.manual_seed(1)
+    tokens = pick.pick(logits, generate.Sampling(temperature, k, vocab_size=V))
+
+    assert scores.gather(1, tokens).equal(scores.amax(1, keepdim=True))
+
+
+@pytest.mark.parametrize("function", [generate.pick, pick.pick])
+def test_tokens_are_picked_as_often_as_the_softmax_of_the_k_likeliest_says(function):
+    logits = torch.tensor([0.5, 2.0, 0.0, 1.0, 0.25], device=DEVICE)
+    tokens = function(logits.repeat(300, 1), generate.Sampling(temperature=2.0, top_k=3))
+    shares, want = tokens.flatten().bincount(minlength=5) / 300, (logits[[0, 1, 3]] / 2).softmax(0)
+    assert not shares[[2, 4]].any() and (shares[[0, 1, 3]] - want).abs().max() < 0.09
+
+
+def test_picking_from_nan_logits_ends():
+    logits = torch.full((1, 40), torch.nan, device=DEVICE)
+    assert 0 <= pick.pick(logits, generate.Sampling()).item() < 40
 
 
 @needs_gpu

@@ -9,9 +9,19 @@ from torch import Tensor, nn
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MOST_ROWS = 16  # with more samples than this, torch's matmuls are the better ones
-ONE, MANY = (4, 4), (16, 4)  # for one row and for more: outputs that a program makes, and warps
-DEPTH = 512  # columns that it takes at a time, for more than one row
-KEYS, KEY_WARPS = 512, 16
+KEYS, KEY_WARPS = 256, 8
+
+
+def _tile(M: int, K: int) -> tuple[int, int, int]:
+    """The outputs that a program makes, the columns in a chunk, and its warps.
+
+    As few warps as can hold the weights in registers: more would crowd out the next kernel.
+    """
+    if M == 1:
+        return 4, 1024, 4
+    if K <= 2048:
+        return (16, 256, 4) if K <= 768 else (32, 256, 8)
+    return 8, 1024, 4 if K <= 3072 else 8
 
 
 def _overlaps(x: Tensor) -> bool:
@@ -20,62 +30,69 @@ def _overlaps(x: Tensor) -> bool:
 
 
 @triton.jit
-def _block(pointer, rows, count, start, K: tl.constexpr, BK: tl.constexpr):
-    """BK columns of some rows of a (count, K) matrix."""
-    k = start + tl.arange(0, BK)[None, :]
-    return tl.load(pointer + rows[:, None] * K + k, (rows[:, None] < count) & (k < K), 0.0)
+def _chunks(pointer, rows, count, K: tl.constexpr, BK: tl.constexpr):
+    """Some rows of a (count, K) matrix, as a tuple of BK columns each."""
+    chunks = ()
+    for start in tl.static_range(0, K, BK):
+        k = start + tl.arange(0, BK)[None, :]
+        inside = (rows[:, None] < count) & (k < K)
+        chunks += (tl.load(pointer + rows[:, None] * K + k, inside, 0.0),)
+    return chunks
 
 
 @triton.jit
-def _normed(x, mean, rstd, gain, shift, start, K: tl.constexpr, BK: tl.constexpr):
-    if gain is not None:
-        x = (x - mean) * rstd * _block(gain, tl.arange(0, 1), 1, start, K, BK)
-        if shift is not None:
-            x += _block(shift, tl.arange(0, 1), 1, start, K, BK)
-    return x
+def _moments(x, eps, K: tl.constexpr, BK: tl.constexpr):
+    """Each row's mean, and one over its standard deviation."""
+    total, squares = tl.zeros(x[0].shape, tl.float32), tl.zeros(x[0].shape, tl.float32)
+    for i in tl.static_range(len(x)):
+        total += x[i]
+    mean = tl.sum(total, 1, keep_dims=True) / K
+    for i in tl.static_range(len(x)):
+        off = tl.where(i * BK + tl.arange(0, BK)[None, :] < K, x[i] - mean, 0.0)
+        squares += off * off
+    return mean, tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / K + eps)
 
 
 @triton.jit
 def _decode_linear(
     xs, weights, bias, gain, shift, residual, out, M, eps,
     N: tl.constexpr, K: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr,
-    ROWS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WHOLE: tl.constexpr,
-    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
-    rows, outputs = tl.arange(0, ROWS), tl.program_id(0) * BN + tl.arange(0, BN)
-    # The weights do not depend on the kernel before this one: fetch while it finishes.
-    w = _block(weights, outputs, N, 0, K, BK)
     if OVERLAP:
         gdc_launch_dependents()
+    rows, outputs = tl.arange(0, ROWS), tl.program_id(0) * BN + tl.arange(0, BN)
+    at, inside = rows[:, None] * N + outputs[None, :], (rows[:, None] < M) & (outputs[None, :] < N)
+    # The time goes in waits for memory, so there are only two. The weights do not depend on the
+    # kernel before this one: they all come while it finishes.
+    w = _chunks(weights, outputs, N, K, BK)
+    gains = None if gain is None else _chunks(gain, tl.arange(0, 1), 1, K, BK)
+    shifts = None if shift is None else _chunks(shift, tl.arange(0, 1), 1, K, BK)
+    offset = 0.0 if bias is None else tl.load(bias + outputs, outputs < N, 0.0)[None, :]
+    if OVERLAP:
         gdc_wait()
-    x, mean, rstd = _block(xs, rows, M, 0, K, WHOLE).to(tl.float32), 0.0, 1.0
+    x = _chunks(xs, rows, M, K, BK)
+    stream = 0.0 if residual is None else tl.load(residual + at, inside, 0.0)
+
     if gain is not None:  # every program works out the norm for itself
-        mean = tl.sum(x, 1, keep_dims=True) / K
-        off = tl.where(tl.arange(0, WHOLE)[None, :] < K, x - mean, 0.0)
-        rstd = tl.rsqrt(tl.sum(off * off, 1, keep_dims=True) / K + eps)
-    if ROWS == 1:  # too little for the tensor cores
-        y = tl.sum(w * _normed(x, mean, rstd, gain, shift, 0, K, WHOLE), 1)[None, :]
-    else:
-        y = tl.zeros([SPLIT, ROWS, BN], tl.float32)  # each warp sums a part of the columns
-        for k in tl.static_range(0, K, BK):
-            if BK < WHOLE:
-                x = _block(xs, rows, M, k, K, BK)
-            ahead = _block(weights, outputs, N, k + BK, K, BK)
-            left = _normed(x, mean, rstd, gain, shift, k, K, BK).to(w.dtype)
-            left = left.reshape(ROWS, SPLIT, BK // SPLIT).permute(1, 0, 2)
-            y = tl.dot(left, w.reshape(BN, SPLIT, BK // SPLIT).permute(1, 2, 0), y)
-            w = ahead
-        y = tl.sum(y, 0)
-    if bias is not None:
-        y += tl.load(bias + outputs, outputs < N, 0.0)[None, :]
+        mean, rstd = _moments(x, eps, K, BK)
+    # One row is too little for the tensor cores. With more, each warp sums some of the columns.
+    y = tl.zeros([BN, BK] if ROWS == 1 else [SPLIT, ROWS, BN], tl.float32)
+    for i in tl.static_range(len(x)):
+        left = x[i].to(tl.float32) if gain is None else (x[i] - mean) * rstd * gains[i]
+        if shift is not None:
+            left += shifts[i]
+        if ROWS == 1:
+            y += left * w[i]
+        else:
+            parts = left.to(w[i].dtype).reshape(ROWS, SPLIT, BK // SPLIT).permute(1, 0, 2)
+            y = tl.dot(parts, w[i].reshape(BN, SPLIT, BK // SPLIT).permute(1, 2, 0), y)
+    y = (tl.sum(y, 1)[None, :] if ROWS == 1 else tl.sum(y, 0)) + offset
     if GELU == "tanh":
         y *= tl.sigmoid(1.5957691216 * (y + 0.044715 * y * y * y))
     if GELU == "none":
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067812)
-    at, inside = rows[:, None] * N + outputs[None, :], (rows[:, None] < M) & (outputs[None, :] < N)
-    if residual is not None:
-        y += tl.load(residual + at, inside, 0.0)
-    tl.store(out + at, y, inside)
+    tl.store(out + at, y + stream, inside)
 
 
 def linear(
@@ -88,17 +105,22 @@ def linear(
     """residual + gelu(layer(norm(x))), for a few rows. gelu is nn.GELU's `approximate`, or ""."""
     N, K = layer.weight.shape
     M, out = x.numel() // K, x.new_empty(*x.shape[:-1], N)
-    BN, warps = ONE if M == 1 else MANY
+    BN, BK, warps = _tile(M, K)
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     residual = None if residual is None else residual.expand_as(out).contiguous()
-    whole = max(16 * warps, triton.next_power_of_2(K))
-    rows, depth = (1, whole) if M == 1 else (MOST_ROWS, min(DEPTH, whole))
     _decode_linear[(triton.cdiv(N, BN),)](
         x.contiguous(), layer.weight, layer.bias, gain, shift, residual, out, M, eps,
-        N, K, gelu, _overlaps(x), rows, BN, depth, whole, warps,
+        N, K, gelu, _overlaps(x), 1 if M == 1 else MOST_ROWS, BN, BK, warps,
         num_warps=warps, launch_pdl=_overlaps(x),
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def _past(keys, values, start, length, D: tl.constexpr, KEYS: tl.constexpr):
+    t = start + tl.arange(0, KEYS)[:, None]
+    at = t * D + tl.arange(0, D)[None, :]
+    return tl.load(keys + at, t < length, 0.0), tl.load(values + at, t < length, 0.0)
 
 
 @triton.jit
@@ -106,29 +128,31 @@ def _decode_attention(
     Q, K, V, keys, values, position, out, sq, sk, sv, scale, size,
     GROUP: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    h, b, H, d = tl.program_id(0), tl.program_id(1), tl.num_programs(0), tl.arange(0, D)
     if OVERLAP:
         gdc_launch_dependents()
+    h, b, H, d = tl.program_id(0), tl.program_id(1), tl.num_programs(0), tl.arange(0, D)
+    head = ((b * H + h) // GROUP).to(tl.int64) * size * D
+    keys, values, length = keys + head, values + head, tl.load(position).to(tl.int32)
+    # These and `position` were written before this token's first block began: no need to wait.
+    past_k, past_v = _past(keys, values, 0, length, D, KEYS)
+    if OVERLAP:
         gdc_wait()
-    length = tl.load(position).to(tl.int32)
     q = tl.load(Q + b * sq[0] + h * sq[1] + d).to(tl.float32) * scale
     k = tl.load(K + b * sk[0] + h // GROUP * sk[1] + d)
     v = tl.load(V + b * sv[0] + h // GROUP * sv[1] + d)
-    head = ((b * H + h) // GROUP).to(tl.int64) * size * D
-    tl.store(keys + head + length * D + d, k)
-    tl.store(values + head + length * D + d, v)
+    tl.store(keys + length * D + d, k)
+    tl.store(values + length * D + d, v)
     # A running softmax, as in attention.py, that starts from the new token itself.
     top, total, y = tl.sum(q * k, 0), 1.0, v.to(tl.float32)
     for start in range(0, length, KEYS):
-        t = start + tl.arange(0, KEYS)
-        at, seen = head + t[:, None] * D + d[None, :], t[:, None] < length
-        past_k, past_v = tl.load(keys + at, seen, 0.0), tl.load(values + at, seen, 0.0)
-        scores = tl.where(t < length, tl.sum(past_k * q[None, :], 1), -float("inf"))
+        ahead_k, ahead_v = _past(keys, values, start + KEYS, length, D, KEYS)
+        seen = start + tl.arange(0, KEYS) < length
+        scores = tl.where(seen, tl.sum(past_k * q[None, :], 1), -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 0))
         p, shrink = tl.exp(scores - new_top), tl.exp(top - new_top)
         total = total * shrink + tl.sum(p, 0)
         y = y * shrink + tl.sum(p[:, None] * past_v, 0)
-        top = new_top
+        top, past_k, past_v = new_top, ahead_k, ahead_v
     tl.store(out + (b * H + h) * D + d, y / total)
 
 

@@ -53,19 +53,9 @@ def bend(x, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr):
 
 @triton.jit
 def _finish(
-    x,
-    out,
-    turned,
-    kept,
-    bias,
-    m,
-    n,
-    N,
-    BACKWARD: tl.constexpr,
-    A: tl.constexpr,
-    B: tl.constexpr,
-    C: tl.constexpr,
-):
+    x, out, turned, kept, bias, m, n, N,
+    BACKWARD: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
+):  # fmt: skip
     """What follows the matmul, for the tile x at (m, n)."""
     columns = n + tl.arange(0, x.shape[1])
     if BACKWARD:  # the chain rule; `bias` is the bias's gradient
