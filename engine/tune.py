@@ -17,6 +17,7 @@ from engine.device import compile_failure
 
 T = TypeVar("T")
 MAY_FAIL = "overlap", "odds"
+_unsaved: dict[str, Any] = {}  # winners by default, which last only as long as this process
 
 
 def overlaps(weight: torch.Tensor) -> bool:
@@ -50,6 +51,8 @@ def fastest(job: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
     from triton import OutOfResources
 
     about = f"{torch.cuda.get_device_name()} {torch.__version__} {__version__} {job} {list(trials)}"
+    if about in _unsaved:
+        return _unsaved[about]
     folder = cache_folder("tuned")
     path = folder / hashlib.sha256(about.encode()).hexdigest()[:16]
     with suppress(OSError, ValueError, IndexError):
@@ -70,6 +73,7 @@ def fastest(job: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
     best = min(times, key=lambda name: times[name])
     if failures:
         notice(failures[0])
+        _unsaved[about] = best
         return best
     with suppress(OSError):  # with no cache, the next run measures again
         folder.mkdir(parents=True, exist_ok=True)

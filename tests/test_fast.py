@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,13 +13,12 @@ from torch import nn
 
 from briskgpt.errors import UserError
 from data.tokenizer import load_tokenizer
-from engine import cost, head, odds
+from engine import cost, head, odds, tune
 from engine.device import Hardware, Plan
 from engine.evaluate import mean_loss
 from engine.fit import fitted, make_engine
 from engine.graph import Graphed
 from engine.settings import Settings
-from engine.tune import fastest
 from model import gpt
 from model.load import load
 from model.lora import add_lora
@@ -123,16 +123,25 @@ def test_the_head_by_odds_trains_as_plain_does(monkeypatch):
     assert assert_same_training(tiny_model()).head.odds
 
 
-@needs_gpu
-def test_a_gluon_kernel_that_fails_to_build_is_passed_over_and_tried_again(capsys):
+@needs_triton
+def test_a_gluon_kernel_that_fails_to_build_is_passed_over_until_the_next_run(monkeypatch, capsys):
     def refuse():
         raise AttributeError("renamed")
 
-    for _ in range(2):
-        assert fastest("refusal", {"overlap": refuse, "torch": lambda: lambda: None}) == "torch"
-        assert "renamed" in capsys.readouterr().err
+    def winner(name):
+        return tune.fastest("refusal", {name: refuse, "torch": lambda: None})
+
+    card = {"is_available": True, "get_device_name": "a card", "current_device": 0}
+    for function, answer in card.items():
+        monkeypatch.setattr(torch.cuda, function, lambda answer=answer: answer)
+    monkeypatch.setattr(torch.random, "fork_rng", nullcontext)
+    monkeypatch.setattr(tune, "gpu_seconds", lambda work: 1.0)
+    for _ in range(2):  # runs, of three blocks each
+        monkeypatch.setattr(tune, "_unsaved", {})
+        assert [winner("overlap") for _ in range(3)] == ["torch"] * 3
+        assert capsys.readouterr().err.count("renamed") == 1
     with pytest.raises(AttributeError):
-        fastest("refusal", {"triton": refuse, "torch": lambda: lambda: None})
+        winner("triton")
 
 
 def squared_relu(self, x):
