@@ -17,7 +17,7 @@ from engine.device import compile_failure
 
 T = TypeVar("T")
 MAY_FAIL = "overlap", "odds"
-_unsaved: dict[str, Any] = {}  # winners by default, which last only as long as this process
+_winners: dict[str, Any] = {}  # of this process: every block asks the same questions
 
 
 def overlaps(weight: torch.Tensor) -> bool:
@@ -48,11 +48,15 @@ def fastest(job: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
     """The key of the quickest trial. A trial makes its inputs and returns the work to time."""
     if len(trials) == 1 or not torch.cuda.is_available():
         return next(iter(trials))
+    about = f"{torch.cuda.get_device_name()} {torch.__version__} {__version__} {job} {list(trials)}"
+    if about not in _winners:
+        _winners[about] = _recall_or_time(about, trials)
+    return _winners[about]
+
+
+def _recall_or_time(about: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
     from triton import OutOfResources
 
-    about = f"{torch.cuda.get_device_name()} {torch.__version__} {__version__} {job} {list(trials)}"
-    if about in _unsaved:
-        return _unsaved[about]
     folder = cache_folder("tuned")
     path = folder / hashlib.sha256(about.encode()).hexdigest()[:16]
     with suppress(OSError, ValueError, IndexError):
@@ -71,9 +75,8 @@ def fastest(job: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
                     raise
                 failures.append(f"{compile_failure(error)} for the {name} kernel. Using another.")
     best = min(times, key=lambda name: times[name])
-    if failures:
+    if failures:  # not saved, so that the next run tries it again
         notice(failures[0])
-        _unsaved[about] = best
         return best
     with suppress(OSError):  # with no cache, the next run measures again
         folder.mkdir(parents=True, exist_ok=True)

@@ -137,7 +137,7 @@ def test_a_gluon_kernel_that_fails_to_build_is_passed_over_until_the_next_run(mo
     monkeypatch.setattr(torch.random, "fork_rng", nullcontext)
     monkeypatch.setattr(tune, "gpu_seconds", lambda work: 1.0)
     for _ in range(2):  # runs, of three blocks each
-        monkeypatch.setattr(tune, "_unsaved", {})
+        monkeypatch.setattr(tune, "_winners", {})
         assert [winner("overlap") for _ in range(3)] == ["torch"] * 3
         assert capsys.readouterr().err.count("renamed") == 1
     with pytest.raises(AttributeError):
