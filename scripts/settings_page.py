@@ -34,7 +34,9 @@ def values(setting: Field[Any]) -> str:
     if rules["least"] is not None:
         text += f" ≥ {rules['least']:g}"
     if (below := rules["below"]) is not None and below < 2**31:  # a seed's limit is no news
-        text += f", {'<' if below == round(below, 3) else '≤'} {round(below, 3):g}"
+        text += f", < {below:g}"
+    if rules["most"] is not None:
+        text += f", ≤ {rules['most']:g}"
     return text + ", `auto`" * (setting.default == "auto" and kind is not str)
 
 
