@@ -81,13 +81,9 @@ def step(path: str, s: Settings, hw: Hardware, count: int, rows: int, compile: b
             "out_dir": folder,
             "block_size": s.block_size,
             "batch_size": rows,
-        }
-        args |= {
             "gradient_accumulation_steps": s.rows // rows,
             "max_iters": count + 1,
             "eval_iters": 0,
-        }
-        args |= {
             "device": hw.device,
             "compile": compile,
             "dtype": choose_dtype(hw, s.dtype, args["n_embd"])[0],

@@ -28,7 +28,7 @@ def make_engine(model: Model, s: Settings, plan: Plan, hw: Hardware) -> Engine:
     ranks = parallel.size()
     if isinstance(s.micro_batch_size, int):
         rows = min(s.micro_batch_size, s.rows_each(ranks))
-    elif not (rows := -parallel.most(-cost.largest_micro_batch(model, s, plan, hw.memory, ranks))):
+    elif not (rows := parallel.least(cost.largest_micro_batch(model, s, plan, hw.memory, ranks))):
         need = sum(cost.memory(model, s, plan, 1, ranks).values()) / cost.GIB
         raise too_large(s, f"for one row: it needs {need:.1f} GiB of {hw.memory / cost.GIB:.1f}")
     try:
@@ -37,7 +37,7 @@ def make_engine(model: Model, s: Settings, plan: Plan, hw: Hardware) -> Engine:
         raise too_large(s, "for the model and its optimizer") from None
     while not _try_out(engine):
         pass
-    engine.micro_batch_size = -parallel.most(-engine.micro_batch_size)
+    engine.micro_batch_size = parallel.least(engine.micro_batch_size)
     return engine
 
 

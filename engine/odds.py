@@ -3,7 +3,7 @@
 Softmax subtracts a row's highest logit, which is not known until the row is whole. But any
 number near enough will do, and the right token's logit is known beforehand. So the matmul itself
 can write exp(logit - right logit): each token's odds against the right one. Dividing by their
-sum is left to the narrow matrices on either side, where it costs nothing.
+sum is left to the narrow matrices on either side, where it costs little.
 
 bf16 spans 2^-126 to 2^127. With the right token at 2^-90 and a cap of 2^100, odds of up to e^131
 fit: a probability of 1e-57, which even fp32 rounds to zero. Longer odds count as those.

@@ -144,6 +144,10 @@ def most(number: int) -> int:
     return number
 
 
+def least(number: int) -> int:
+    return -most(-number)
+
+
 def wrap(model: nn.Module, shard: bool, device: torch.device) -> nn.Module:
     """DDP keeps a whole model in each process; FSDP2 a slice, gathering a block when it runs."""
     if shard:

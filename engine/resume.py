@@ -49,7 +49,7 @@ def _launch(argv: list[str]) -> list[str]:
 
 def check_same_everywhere(stored: dict[str, Any], path: Path) -> None:
     step = stored.get("iter_num", -1)
-    if parallel.most(step) != -parallel.most(-step):
+    if parallel.most(step) != parallel.least(step):
         raise UserError(f"The nodes see different files at {path}. Put out_dir on a shared disk.")
 
 

@@ -93,7 +93,6 @@ def open_data(s: Settings, bundle: Bundle | None) -> Dataset:
     )
     size = bundle.model.config.vocab_size if bundle else data.tokenizer.vocab_size
     spare = size - data.tokenizer.vocab_size
-    # Where the model names no tokenizer, the sizes are all there is to go by.
     # With no tokenizer of the model's to compare, the sizes are all there is to go by.
     if spare < 0 or (spare >= PADDING and not tokenizer):
         raise UserError(
