@@ -28,7 +28,7 @@ class FastForward(Forward):
         allowed = set(self.plan.kernels)
         if self.dtype == torch.float16 or not (self.plan.triton or interpreted):
             # Triton does not use an older GPU's tensor cores: leave matmuls to cuBLAS.
-            allowed -= {"attention", "gelu", "overlap"}
+            allowed -= {"attention", "lora", "gelu", "overlap"}
         if self.s.deterministic:
             allowed &= {"loss", "update", "attention"}  # the others' sums come in no fixed order
         return tuple(kernel for kernel in self.plan.kernels if kernel in allowed)
@@ -52,9 +52,7 @@ class FastForward(Forward):
             weight, "dtype", None
         ):
             x = x.float()  # the model has turned autocast off here
-        if isinstance(weight, list):
-            weight = stacked(weight, x.dtype)
-            bias = torch.cat(bias) if isinstance(bias, list) else bias
+        weight, bias = self.matrix(weight, x), torch.cat(bias) if isinstance(bias, list) else bias
         if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
             return F.linear(x, weight, bias)  # which may raise the model's error, in torch's words
         if self.is_head(weight) and x.dim() == 3 and not sizes:
@@ -70,6 +68,10 @@ class FastForward(Forward):
         if sizes:
             return tuple(part.view(*x.shape[:-1], part.shape[1]) for part in y)
         return y.view(*x.shape[:-1], len(weight))
+
+    def matrix(self, weight: Any, x: Tensor) -> Tensor:
+        is_list = isinstance(weight, list)
+        return stacked(weight, x.dtype, "lora" in self.kernels) if is_list else weight
 
     def in_fp8(self, x: Tensor) -> bool:
         # One scale for a whole tensor is too coarse for the blocks of OpenAI's weights.
@@ -110,6 +112,8 @@ class FastForward(Forward):
                 )
             elif self.plan.brief and not self.plan.compile:
                 kernel = "flash"  # cuDNN is the quicker, but only after a second of planning
+        if options.get("enable_gqa") and len(args) > 2 and _holds_its_neighbours(*args[1:3]):
+            args = *args[:2], args[2].clone(), *args[3:]
         return attend(kernel, examples, *args, **options)
 
     def mlp(
@@ -119,7 +123,7 @@ class FastForward(Forward):
         from engine.kernels.gelu import best_configs
 
         rows = autocast(x).reshape(-1, x.shape[-1]).contiguous()
-        up, down = (stacked(w, rows.dtype) if isinstance(w, list) else w for w in (up, down))
+        up, down = self.matrix(up, rows), self.matrix(down, rows)
         shape, function = (len(rows), up.shape[0], up.shape[1]), MLP
         configs = best_configs(*shape, rows.dtype, "overlap" in self.kernels)
         if self.in_fp8(rows):
@@ -130,14 +134,16 @@ class FastForward(Forward):
         return y.view(*x.shape[:-1], -1)
 
     def gated_mlp(self, x: Tensor, gate_up: Any, biases: Any, down: Any, down_bias: Any) -> Tensor:
-        from engine.fast.mlp import GatedDown, SwiGLU
+        from engine.fast.mlp import GatedMLP, SwiGLU
+        from engine.kernels.swiglu import best_ways
 
-        both = self.linear(x, gate_up, biases).flatten(0, -2)
-        if self.in_fp8(both):  # whose layers keep their input in 8 bits
-            y = self.linear(SwiGLU.apply(both), down, down_bias)
+        rows = autocast(x).reshape(-1, x.shape[-1]).contiguous()
+        if biases or self.in_fp8(rows):  # whose layers keep their input in 8 bits
+            y = self.linear(SwiGLU.apply(self.linear(rows, gate_up, biases)), down, down_bias)
         else:
-            down = stacked(down, both.dtype) if isinstance(down, list) else down
-            y = GatedDown.apply(both, down, down_bias)
+            gate_up, down = self.matrix(gate_up, rows), self.matrix(down, rows)
+            ways = best_ways(len(rows), *down.shape, rows.dtype, "overlap" in self.kernels)
+            y = GatedMLP.apply(rows, gate_up, down, down_bias, ways)
         return y.view(*x.shape[:-1], -1)
 
     def lower(self, graph: fx.Graph) -> None:
@@ -158,6 +164,12 @@ class FastForward(Forward):
         merge.merge_siblings(graph)
         fuse.fuse_chunks(graph, self.linear)
         super().lower(graph)
+
+
+def _holds_its_neighbours(key: Tensor, value: Tensor) -> bool:
+    """Whether `value` is a slice that alone would keep the unrotated queries and keys in memory."""
+    is_slice = value.untyped_storage().nbytes() > value.nbytes
+    return is_slice and value.requires_grad and value._base is not key._base
 
 
 def fastest_attention(query: Tensor, key_heads: int, dropout: float) -> str:

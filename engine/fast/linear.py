@@ -63,9 +63,8 @@ def weight_gradient(weight: Tensor, dy: Tensor, x: Tensor | None) -> Tensor | No
     """dy.T @ x for autograd, or None if it has gone straight into weight.grad or is not needed."""
     if x is None:
         return None
-    if isinstance(weight, Stacked) and weight.stack.adapter:
-        A, B = weight.stack.adapter
-        weight.stack.thin_gradients = (dy @ B).T @ x, dy.T @ (x @ A.T)
+    if isinstance(weight, Stacked) and weight.stack.adapters:
+        weight.stack.adapters.backward(x, dy)
         return None
     if bypasses_autograd(weight) and weight.grad is not None:
         product(dy.T, x, weight.grad)
@@ -110,7 +109,7 @@ def like(tensor: Tensor | None, x: Tensor) -> Any:
 
 def worth_keeping(weight: Tensor, rounded: Tensor) -> Tensor | None:
     """For backward. LoRA is for models that barely fit, and they have no room for a second copy."""
-    adapted = isinstance(weight, Stacked) and weight.stack.adapter
+    adapted = isinstance(weight, Stacked) and weight.stack.adapters
     return None if adapted and weight.numel() >= LARGE else rounded
 
 

@@ -53,7 +53,8 @@ def stack(linears: list[fx.Node]) -> tuple[Any, Any, Any] | None:
         return None
     matrices = [example(layer[0]) for layer in layers]
     kinds = {(W.requires_grad, W.dtype, W.dim()) for W in matrices}
-    if len(kinds) > 1 or len({tuple(layer[3:]) for layer in layers}) > 1:
+    adapters = {(*(example(A).shape for A in layer[1:2]), *layer[3:]) for layer in layers}
+    if len(kinds) > 1 or len(adapters) > 1:
         return None
     return inputs[0], layers, biases[0] and list(biases)
 

@@ -52,29 +52,36 @@ class MLP(torch.autograd.Function):
         return d_hidden @ up, d_up, d_up_bias, d_down, d_down_bias, None, None
 
 
-class GatedDown(torch.autograd.Function):
-    """The second half of Llama's. Reference: down(silu(gate) * up)."""
+class GatedMLP(torch.autograd.Function):
+    """Llama's, with gate and up in one matrix. Reference: down(silu(gate(x)) * up(x))."""
 
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, down: Tensor, bias: Tensor | None) -> Tensor:
-        rounded = like(down, gate_up)
-        ctx.save_for_backward(gate_up, worth_keeping(down, rounded))
-        ctx.down = down
-        return F.linear(swiglu.forward(gate_up), rounded, like(bias, gate_up))
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor, down: Tensor, bias: Tensor | None, fused: tuple[bool, bool]
+    ) -> Tensor:
+        """x is (N, C). `fused` says for each pass whether SwiGLU is its matmul's epilogue."""
+        rounded_up, rounded_down = like(up, x), like(down, x).contiguous()
+        gate_up, hidden = swiglu.matmul_forward(x, rounded_up, fused[0])
+        kept = worth_keeping(up, rounded_up), worth_keeping(down, rounded_down)
+        ctx.save_for_backward(x if up.requires_grad else None, gate_up, *kept)
+        ctx.up, ctx.down, ctx.fused = up, down, fused[1]
+        return F.linear(hidden, rounded_down, like(bias, x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         first_order_only()
-        gate_up, rounded = ctx.saved_tensors
-        dy, d_bias = join([grad], ctx.needs_input_grad[2], kernels=True)
-        hidden = dy @ (like(ctx.down, dy) if rounded is None else rounded)  # first, its gradient
-        d_gate_up = swiglu.backward(gate_up, hidden)
-        d_down = weight_gradient(ctx.down, dy, hidden if ctx.needs_input_grad[1] else None)
-        return d_gate_up, d_down, d_bias
+        x, gate_up, up, down = ctx.saved_tensors
+        dy, d_bias = join([grad], ctx.needs_input_grad[3], kernels=True)
+        down = like(ctx.down, dy) if down is None else down
+        d_gate_up, hidden = swiglu.matmul_backward(dy, down, gate_up, ctx.fused)
+        d_down = weight_gradient(ctx.down, dy, hidden if ctx.needs_input_grad[2] else None)
+        del hidden
+        d_up = weight_gradient(ctx.up, d_gate_up, x)
+        return d_gate_up @ (like(ctx.up, dy) if up is None else up), d_up, d_down, d_bias, None
 
 
 class SwiGLU(torch.autograd.Function):
-    """GatedDown's activation alone, for a linear layer whose backward pass gives up its result."""
+    """GatedMLP's activation alone, for a linear layer whose backward pass gives up its result."""
 
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:

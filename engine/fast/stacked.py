@@ -5,10 +5,14 @@ matrix too, and A's and B's gradients come from thin matmuls, with no gradient f
 merge.py finds both in a block. Reference: each layer on its own.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from engine.kernels.tune import fastest
 
 Layer = list[Any]  # [W], or with an adapter [W, A, B, scale]
 LARGE = 2**22  # elements, from which an adapted matrix is made again in backward, and not kept
@@ -21,51 +25,90 @@ class Stacked(Tensor):
     stack: "Stack"
 
 
+class Adapters:
+    """The layers' As, one below another, and their Bs likewise, rounded to `dtype`."""
+
+    def __init__(self, layers: list[Layer], dtype: torch.dtype, kernel: bool) -> None:
+        _, As, Bs, scales = zip(*layers, strict=True)
+        self.sizes, self.scale, self.kernel = [len(B) for B in Bs], scales[0], kernel
+        rank, inputs = As[0].shape
+        self.A = As[0].new_empty(rank * len(As), inputs, dtype=dtype)
+        self.B = self.A.new_empty(sum(self.sizes), rank)
+        self.As, self.Bs = self.A.split(rank), self.B.split(self.sizes)
+        self.parameters = [*As, *Bs]
+        with torch.no_grad():
+            torch._foreach_copy_([*self.As, *self.Bs], self.parameters)
+        self.gradients: list[Tensor] | None = None
+
+    def backward(self, x: Tensor, dy: Tensor) -> None:
+        """Work out the gradients from the matrix's input and its output's gradient."""
+        operands = x, dy, self.A, self.B, self.sizes, self.scale
+        dA, dB = (_quickest(*operands) if self.kernel else reference_gradients)(*operands)
+        self.gradients = [*dA.chunk(len(self.sizes)), *dB.split(self.sizes)]
+
+
+def reference_gradients(
+    x: Tensor, dy: Tensor, A: Tensor, B: Tensor, sizes: list[int], scale: float
+) -> tuple[Tensor, Tensor]:
+    """Of A and B, where a layer's output is scale * (x @ A.T) @ B.T."""
+    dys, inners = dy.split(sizes, 1), (x @ A.T).chunk(len(sizes), 1)
+    d_inner = torch.cat([part @ own for part, own in zip(dys, B.split(sizes), strict=True)], 1)
+    dB = torch.cat([part.T @ inner for part, inner in zip(dys, inners, strict=True)])
+    return (d_inner.T @ x).float() * scale, dB.float() * scale
+
+
+def _quickest(x: Tensor, dy: Tensor, A: Tensor, *more: Any) -> Callable[..., Any]:
+    from engine.kernels import lora
+
+    ways: dict[Any, Any] = {tile: partial(lora.adapter_gradients, tile) for tile in lora.TILES}
+    ways = (ways if len(A) <= lora.MAX_RANK else {}) | {"torch": reference_gradients}
+    trials = {name: partial(partial, way, x, dy, A, *more) for name, way in ways.items()}
+    return ways[fastest(f"lora {x.shape} {dy.shape} {A.shape} {x.dtype}", trials)]
+
+
 class Stack:
-    def __init__(self, weights: list[Tensor], A: Tensor | None, B: Tensor | None) -> None:
-        self.weights = weights
+    def __init__(self, weights: list[Tensor], adapters: Adapters | None) -> None:
+        self.weights, self.adapters = weights, adapters
         self.sizes = [len(weight) for weight in weights]
-        self.adapter = None if A is None or B is None else (A.detach(), B.detach())
-        self.thin_gradients: tuple[Tensor, Tensor] | None = None
 
     def rounded(self, dtype: torch.dtype) -> Tensor:
         first = self.weights[0]
         matrix = first.new_empty(sum(self.sizes), first.shape[1], dtype=dtype)
-        if first.dtype == dtype:
-            torch.cat(self.weights, out=matrix)
-        else:
-            for rows, weight in zip(matrix.split(self.sizes), self.weights, strict=True):
-                rows.copy_(weight)
-        return matrix.addmm_(self.adapter[1], self.adapter[0]) if self.adapter else matrix
+        parts = matrix.split(self.sizes)
+        torch._foreach_copy_(parts, self.weights)
+        if adapters := self.adapters:
+            for part, A, B in zip(parts, adapters.As, adapters.Bs, strict=True):
+                part.addmm_(B, A, alpha=adapters.scale)
+        return matrix
 
 
-def stacked(layers: list[Layer], dtype: torch.dtype) -> Tensor:
-    A = B = None
-    if len(layers[0]) > 1:  # the adapters become one, of their ranks' sum
-        As, Bs = [layer[1] for layer in layers], [layer[2] for layer in layers]
-        A, B = (torch.cat(As), torch.block_diag(*Bs)) if len(layers) > 1 else (As[0], Bs[0])
-        A, B = A.to(dtype), (B * layers[0][3]).to(dtype)
-    stack = Stack([layer[0] for layer in layers], A, B)
-    handle = _Stack.apply(stack, A, B, *stack.weights)
+def stacked(layers: list[Layer], dtype: torch.dtype, kernel: bool) -> Tensor:
+    """`kernel` allows the one in kernels/lora.py."""
+    adapters = Adapters(layers, dtype, kernel) if len(layers[0]) > 1 else None
+    stack = Stack([layer[0] for layer in layers], adapters)
+    handle = _Stack.apply(stack, *(adapters.parameters if adapters else stack.weights))
     handle.stack = stack
     return handle
 
 
 class _Stack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stack: Stack, A: Any, B: Any, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, stack: Stack, *trained: Tensor) -> Tensor:
         ctx.stack = stack
         ctx.set_materialize_grads(False)
-        empty = weights[0].new_empty((), dtype=torch.float32)
-        return Tensor._make_subclass(Stacked, empty.expand(sum(stack.sizes), weights[0].shape[1]))
+        first = stack.weights[0]
+        empty = first.new_empty((), dtype=torch.float32)
+        return Tensor._make_subclass(Stacked, empty.expand(sum(stack.sizes), first.shape[1]))
 
     @staticmethod
     def backward(ctx: Any, dW: Tensor | None) -> Any:
-        stack, frozen = ctx.stack, [None] * len(ctx.stack.sizes)
-        if not stack.adapter:
-            return None, None, None, *(frozen if dW is None else dW.split(stack.sizes))
+        sizes, adapters = ctx.stack.sizes, ctx.stack.adapters
+        nothing = [None] * (len(ctx.needs_input_grad) - 1)
+        if not adapters:
+            return None, *(nothing if dW is None else dW.split(sizes))
         if dW is None:
-            thin, stack.thin_gradients = stack.thin_gradients or (None, None), None
-            return None, *thin, *frozen
-        A, B = stack.adapter
-        return None, B.T @ dW.to(B.dtype), dW.to(A.dtype) @ A.T, *frozen
+            gradients, adapters.gradients = adapters.gradients or nothing, None
+            return None, *gradients
+        parts = (dW * adapters.scale).to(adapters.A.dtype).split(sizes)
+        dAs = [B.T @ part for B, part in zip(adapters.Bs, parts, strict=True)]
+        return None, *dAs, *(part @ A.T for A, part in zip(adapters.As, parts, strict=True))

@@ -1,4 +1,4 @@
-"""Epilogues for overlap.py, applied to each tile of a product on its way out: GELU, or exp.
+"""Epilogues for overlap.py, applied to each tile of a product on its way out: GELU, SwiGLU, exp.
 
 Each function gets the tile at (m, n) of an (M, N) product in `parts` of a few rows, which it may
 read once `barrier` has finished its `phase`.
@@ -15,6 +15,9 @@ from engine.kernels.overlap import BM, BN, ROWS
 # A thread has 8 neighbouring columns. A warp has one row, or for cheap sums along them, four.
 WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
 TALL = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# For pairs of columns, a thread has 16, and then 8 of each half.
+PAIRS = gl.constexpr(gl.BlockedLayout([1, 16], [2, 16], [4, 1], [1, 0]))
+HALF = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 ONCE = gl.constexpr("evict_first")  # what only passes through leaves the cache to the weights
 
 
@@ -75,6 +78,57 @@ def gelu_backward(
     if bias is not None:
         columns = n + gl.arange(0, BN, gl.SliceLayout(0, WIDE))
         gl.atomic_add(bias + columns, gl.sum(sums, 0), columns < N, sem="relaxed")
+
+
+@gluon.jit
+def _halves(m, columns, part, M: gl.constexpr, W: gl.constexpr):
+    """A part's offsets in an (M, W) and an (M, 2W) matrix, and which of them are inside."""
+    top, rows = m + part * ROWS, gl.arange(0, ROWS, gl.SliceLayout(1, columns.type.layout))[:, None]
+    inside = (top + rows < M) & (columns < W) & (part < BM // ROWS)
+    first = top.to(gl.int64) * W
+    return first + (rows * W + columns), 2 * first + (rows * 2 * W + columns), inside
+
+
+@gluon.jit
+def swiglu_forward(parts, barrier, phase, m, n, M: gl.constexpr, N: gl.constexpr, gate_up, hidden):
+    """The product's columns alternate between gate and up. Reference: swiglu.forward."""
+    columns = n // 2 + gl.arange(0, BN // 2, gl.SliceLayout(0, HALF))[None, :]
+    mbarrier.wait(barrier, phase)
+    for part in range(BM // ROWS):
+        narrow, wide, inside = _halves(m, columns, part, M, N // 2)
+        gate, up = parts.index(part).load(PAIRS).reshape(ROWS, BN // 2, 2).split()
+        gate, up = gl.convert_layout(gate, HALF, True), gl.convert_layout(up, HALF, True)
+        gl.store(gate_up + wide, gate, inside, eviction_policy=ONCE)
+        gl.store(gate_up + wide + N // 2, up, inside, eviction_policy=ONCE)
+        gate = gate.to(gl.float32)
+        gl.store(hidden + narrow, gate * tl.sigmoid(gate) * up, inside, eviction_policy=ONCE)
+
+
+@gluon.jit
+def _fetch_both(gate_up, m, columns, part, M: gl.constexpr, W: gl.constexpr):
+    _, wide, inside = _halves(m, columns, part, M, W)
+    gate = gl.load(gate_up + wide, inside, 0.0, eviction_policy=ONCE)
+    return gate, gl.load(gate_up + wide + W, inside, 0.0, eviction_policy=ONCE)
+
+
+@gluon.jit
+def swiglu_backward(
+    parts, barrier, phase, m, n, M: gl.constexpr, N: gl.constexpr, gate_up, d_gate_up, hidden
+):
+    """Reference: swiglu.backward."""
+    columns = n + gl.arange(0, BN, gl.SliceLayout(0, WIDE))[None, :]
+    ahead = _fetch_both(gate_up, m, columns, 0, M, N)
+    mbarrier.wait(barrier, phase)
+    for part in range(BM // ROWS):
+        gate, up = ahead[0].to(gl.float32), ahead[1]
+        ahead = _fetch_both(gate_up, m, columns, part + 1, M, N)
+        narrow, wide, inside = _halves(m, columns, part, M, N)
+        d_hidden, sigmoid = parts.index(part).load(WIDE).to(gl.float32), tl.sigmoid(gate)
+        silu = gate * sigmoid
+        d_gate = d_hidden * up * (sigmoid + silu * (1 - sigmoid))
+        gl.store(d_gate_up + wide, d_gate, inside, eviction_policy=ONCE)
+        gl.store(d_gate_up + wide + N, d_hidden * silu, inside, eviction_policy=ONCE)
+        gl.store(hidden + narrow, silu * up, inside, eviction_policy=ONCE)
 
 
 @gluon.jit

@@ -1,9 +1,15 @@
 """SwiGLU, of gate and up side by side in one matrix. Reference: F.silu(gate) * up."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from engine.kernels.tune import can_overlap, fastest
 
 ROWS, COLUMNS = 8, 256
 
@@ -45,3 +51,49 @@ def backward(gate_up: Tensor, d_hidden: Tensor) -> Tensor:
     d_gate_up = torch.empty_like(gate_up)
     _launch(gate_up, d_hidden, d_gate_up)
     return d_gate_up
+
+
+def matmul_forward(x: Tensor, weight: Tensor, fused: bool) -> tuple[Tensor, Tensor]:
+    """x @ weight.T and its SwiGLU. If `fused`, that is the epilogue of overlap.py's matmul."""
+    if not fused:
+        gate_up = x @ weight.T
+        return gate_up, forward(gate_up)
+    from engine.kernels import epilogues, overlap
+
+    gate_up, hidden = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight) // 2)
+    alternating = torch.stack(weight.chunk(2), 1).flatten(0, 1)  # a tile needs both of each pair
+    overlap.matmul(x, alternating.T, epilogues.swiglu_forward, gate_up, hidden)
+    return gate_up, hidden
+
+
+def matmul_backward(
+    dy: Tensor, down: Tensor, gate_up: Tensor, fused: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradient of gate_up, where dy @ down is that of its SwiGLU; and that SwiGLU again."""
+    if not fused:
+        hidden = dy @ down
+        return backward(gate_up, hidden), hidden
+    from engine.kernels import epilogues, overlap
+
+    d_gate_up, hidden = torch.empty_like(gate_up), dy.new_empty(len(dy), down.shape[1])
+    overlap.matmul(dy, down, epilogues.swiglu_backward, gate_up, d_gate_up, hidden)
+    return d_gate_up, hidden
+
+
+def best_ways(tokens: int, C: int, W: int, dtype: torch.dtype, overlap: bool) -> tuple[bool, bool]:
+    """Whether forward, and whether backward, is quicker fused, for an MLP of this shape."""
+
+    def trial(backward: bool, fused: bool) -> Callable[[], Any]:
+        new = partial(torch.randn, device="cuda", dtype=dtype)
+        if backward:
+            return partial(
+                matmul_backward, new(tokens, C), new(C, W) / 32, new(tokens, 2 * W), fused
+            )
+        return partial(matmul_forward, new(tokens, C), new(2 * W, C) / 32, fused)
+
+    if not (overlap and can_overlap(dtype) and C % 8 == W % 8 == 0):
+        return False, False
+    job, ways = f"swiglu {tokens} {C} {W}", {"apart": False, "overlap": True}
+    forward = fastest(f"{job} forward", {k: partial(trial, False, v) for k, v in ways.items()})
+    backward = fastest(f"{job} backward", {k: partial(trial, True, v) for k, v in ways.items()})
+    return ways[forward], ways[backward]

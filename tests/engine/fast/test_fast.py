@@ -136,7 +136,7 @@ def test_fast_trains_an_adapter_as_plain_does(arch, compile, monkeypatch):
 
     assert_same_training(model, compile)
 
-    assert bool(stacks) == compile and all(stack.adapter for stack, *_ in stacks)
+    assert bool(stacks) == compile and all(stack.adapters for stack, *_ in stacks)
 
 
 @pytest.mark.slow

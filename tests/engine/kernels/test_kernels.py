@@ -1,5 +1,7 @@
 """Each kernel against its reference: in bf16 on a GPU, else in fp32 in Triton's interpreter."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,13 +11,14 @@ from torch import nn
 from engine.attention import Examples, formula
 from engine.fast import adamw, linear_cross_entropy, single_pass_softmax
 from engine.fast.linear import join
+from engine.fast.stacked import reference_gradients
 from engine.kernels.tune import can_overlap
 from model import generate
 
 pytest.importorskip("triton")
-from engine.fast.mlp import MLP, GatedDown, SwiGLU  # noqa: E402
+from engine.fast.mlp import MLP, GatedMLP, SwiGLU  # noqa: E402
 from engine.fast.norm import add_norm  # noqa: E402
-from engine.kernels import attention, decode, gelu, loss, pick  # noqa: E402
+from engine.kernels import attention, decode, gelu, lora, loss, pick, swiglu  # noqa: E402
 
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")  # numpy, in the interpreter
@@ -85,23 +88,51 @@ def test_add_norm_without_centring_is_rms_norm():
     )
 
 
-@pytest.mark.parametrize("fused", [True, False])
-def test_the_gated_mlps_second_half_is_swiglu_then_linear(fused):
-    inputs, dy = (draw(21, 600), weight(24, 300, scale=0.1), weight(24)), draw(21, 24)
-    references = exact(*inputs)
-    gate, up = references[0].chunk(2, 1)
-    want = F.linear(F.silu(gate) * up, *references[1:])
+@pytest.mark.parametrize("way", ["layers", "apart", pytest.param("fused", marks=needs_hopper)])
+def test_the_gated_mlp_is_linear_swiglu_linear(way):
+    inputs = draw(21, 24), weight(592, 24, scale=0.3), weight(24, 296, scale=0.1), weight(24)
+    references, dy = exact(*inputs), draw(21, 24)
+    gate, up = F.linear(*references[:2]).chunk(2, 1)
+    want = F.linear(F.silu(gate) * up, *references[2:])
 
-    y = (
-        GatedDown.apply(*inputs)
-        if fused
-        else F.linear(SwiGLU.apply(inputs[0]).float(), *inputs[1:])
-    )
+    if way == "layers":
+        y = F.linear(SwiGLU.apply(F.linear(inputs[0].float(), inputs[1])), *inputs[2:])
+    else:
+        y = GatedMLP.apply(*inputs, (way == "fused",) * 2)
 
     agree([y], [want])
     agree(
         torch.autograd.grad(y, inputs, dy.to(y)), torch.autograd.grad(want, references, dy.double())
     )
+
+
+@needs_hopper
+@pytest.mark.parametrize(("M", "W", "C"), [(8200, 1544, 576), (4096, 2048, 64)])
+@torch.no_grad()
+def test_overlapped_swiglu_is_right_in_every_value_over_many_tiles_a_program(M, W, C):
+    x, up, down = draw(M, C), draw(2 * W, C, scale=C**-0.5), draw(C, W, scale=C**-0.5)
+    gate_up = x @ up.T
+
+    got, want = (
+        (*swiglu.matmul_forward(x, up, fused), *swiglu.matmul_backward(x, down, gate_up, fused))
+        for fused in (True, False)
+    )
+
+    torch.testing.assert_close(got, want, rtol=0.03, atol=0.02)
+
+
+@pytest.mark.parametrize("tile", [*lora.TILES, "torch"], ids=str)
+@pytest.mark.parametrize(("sizes", "rank"), [([40], 3), ([130, 24, 24], 16), ([64, 64], 8)])
+def test_the_adapters_gradients_are_autograds(sizes, rank, tile):
+    x, dy = draw(300, 136), draw(300, sum(sizes))
+    A, B = draw(len(sizes) * rank, 136), draw(sum(sizes), rank)
+    references = exact(A, B)
+    layers = zip(references[0].split(rank), references[1].split(sizes), strict=True)
+    y = torch.cat([0.7 * x.double() @ a.T @ b.T for a, b in layers], 1)
+
+    way = reference_gradients if tile == "torch" else partial(lora.adapter_gradients, tile)
+
+    agree(way(x, dy, A, B, sizes, 0.7), torch.autograd.grad(y, references, dy.double()))
 
 
 @pytest.mark.parametrize("lengths", [[1] * 9, [5, 64, 1, 70], [64, 64, 3], [130, 7]], ids=str)

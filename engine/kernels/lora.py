@@ -1,0 +1,66 @@
+"""The gradients of LoRA's A and B in one launch. Reference: stacked.reference_gradients.
+
+Their four thin matmuls do little but read x and dy, twice each. Here a program takes some tokens
+through all four: it reads dy once, and x's second reading may still find it in the cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+Tile = tuple[int, int, int, int]  # tokens, columns, warps, pipeline stages
+TILES: list[Tile] = [(256, 64, 8, 3), (128, 128, 8, 3), (128, 64, 4, 3)]
+MAX_RANK = 64  # of all the adapters that read one input. Wider matmuls are no longer thin
+
+
+@triton.jit
+def _adapter_gradients(
+    xs, dys, A, B, dA, dB, M, scale,
+    K: tl.constexpr, EDGES: tl.constexpr, LAYERS: tl.constexpr, RANK: tl.constexpr,
+    RANKS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    xs, dys = xs + rows * K, dys + rows * EDGES[LAYERS]
+    block, r = tl.arange(0, BLOCK), tl.arange(0, RANKS)
+    real = r[:, None] < LAYERS * RANK
+
+    inner = tl.zeros([ROWS, RANKS], tl.float32)  # x @ A.T
+    for start in range(0, K, BLOCK):
+        k = (start + block)[None, :]
+        x = tl.load(xs + k, (rows < M) & (k < K), 0.0)
+        inner = tl.dot(x, tl.load(A + r[:, None] * K + k, real & (k < K), 0.0).T, inner)
+    inner = (inner * scale).to(A.dtype.element_ty)
+
+    d_inner = tl.zeros([ROWS, RANKS], tl.float32)
+    for layer in tl.static_range(LAYERS):  # it owns some of dy's columns, and RANK of inner's
+        own = (r[None, :] >= layer * RANK) & (r[None, :] < (layer + 1) * RANK)
+        for start in range(EDGES[layer], EDGES[layer + 1], BLOCK):
+            n = start + block
+            inside = n < EDGES[layer + 1]
+            dy = tl.load(dys + n[None, :], (rows < M) & inside[None, :], 0.0)
+            at, wanted = (n[:, None] - layer) * RANK + r[None, :], inside[:, None] & own
+            d_inner = tl.dot(dy, tl.load(B + at, wanted, 0.0), d_inner)
+            tl.atomic_add(dB + at, tl.dot(dy.T, inner), wanted, sem="relaxed")
+    d_inner = (d_inner * scale).to(A.dtype.element_ty)
+
+    for done in range(0, K, BLOCK):  # from the end, which was read last
+        k = ((K - 1) // BLOCK * BLOCK - done + block)[None, :]
+        x = tl.load(xs + k, (rows < M) & (k < K), 0.0)
+        tl.atomic_add(
+            dA + r[:, None] * K + k, tl.dot(x.T, d_inner).T, real & (k < K), sem="relaxed"
+        )
+
+
+def adapter_gradients(
+    tile: Tile, x: Tensor, dy: Tensor, A: Tensor, B: Tensor, sizes: list[int], scale: float
+) -> tuple[Tensor, Tensor]:
+    (M, K), (rows, block, warps, stages) = x.shape, tile
+    dA, dB = x.new_zeros(A.numel() + B.numel(), dtype=torch.float32).split([A.numel(), B.numel()])
+    edges = tuple(sum(sizes[:i]) for i in range(len(sizes) + 1))
+    ranks = max(16, triton.next_power_of_2(len(A)))
+    _adapter_gradients[(triton.cdiv(M, rows),)](
+        x.contiguous(), dy.contiguous(), A, B, dA, dB, M, scale,
+        K, edges, len(sizes), B.shape[1], ranks, rows, block, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    return dA.view_as(A), dB.view_as(B)
