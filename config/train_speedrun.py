@@ -9,6 +9,7 @@ depth = 8
 
 optimizer = "muon"
 beta1 = 0.8
+beta2 = 0.99
 weight_decay = 0.0
 grad_clip = 0.0
 schedule = "wsd"

@@ -4,6 +4,7 @@ from conftest import ROOT, tiny_model
 
 from briskgpt.errors import UserError
 from engine.flags import read_flags
+from engine.inference.inference import Inference
 from engine.muon import Muon
 from engine.optim import make_optimizers, set_learning_rate
 from engine.settings import Settings
@@ -33,10 +34,18 @@ def test_the_cache_gives_the_same_logits(n_layer):
         torch.testing.assert_close(torch.cat(pieces, 1), model(TOKENS))
 
 
+def test_packed_examples_get_the_logits_that_each_has_alone():
+    model = Inference(tiny_model("speedrun"), "cpu", torch.float32)
+    positions = torch.cat([torch.arange(7), torch.arange(5)]).expand(2, -1)
+    packed = model(TOKENS, positions=positions).clone()
+    alone = [model.model(part) for part in TOKENS.split([7, 5], 1)]
+    torch.testing.assert_close(packed, torch.cat(alone, 1))
+
+
 def test_each_kind_of_parameter_has_its_own_rate():
     found = rates(tiny_model("speedrun"))
     assert found["blocks.0.up.weight"] == (Muon, 1e-3)
-    assert found["lm_head.weight"] == (torch.optim.AdamW, 1e-3)
+    assert found["lm_head.weight"] == (torch.optim.AdamW, 2e-3)
     assert found["embedding.weight"][1] > found["blocks.0.stream_gain"][1] > 1e-3
 
 
@@ -46,8 +55,8 @@ def test_each_ablation_changes_something(technique):
     if technique == "group_rates":
         assert {rate for _, rate in rates(less).values()} == {1e-3}
     elif technique == "zero_init":
-        assert new_model("speedrun", vars(less.config))(TOKENS).any()
-        assert not new_model("speedrun", vars(whole.config))(TOKENS).any()
+        assert new_model("speedrun", vars(less.config))(TOKENS).std() > 0
+        assert new_model("speedrun", vars(whole.config))(TOKENS).std() == 0
     else:
         assert not less.load_state_dict(whole.state_dict(), strict=False).missing_keys
         assert (less(TOKENS) - whole(TOKENS)).abs().max() > 1e-4
