@@ -22,6 +22,7 @@ class Sizes(NamedTuple):
     C: int
     V: int
     heads: int
+    kv_heads: int
     width: int  # of the MLP
     gated: bool
 
@@ -32,7 +33,9 @@ def sizes_of(model: nn.Module) -> Sizes:
     config = getattr(model, "config", None)
     width = getattr(config, "n_inner", 0) or 4 * C
     gated = any(name.endswith("gate_proj") for name, _ in blocks.named_modules())
-    return Sizes(len(blocks) or 1, C, V, getattr(config, "n_head", 1), width, gated)
+    heads = getattr(config, "n_head", 1)
+    kv_heads = getattr(config, "n_kv_head", 0) or heads
+    return Sizes(len(blocks) or 1, C, V, heads, kv_heads, width, gated)
 
 
 def padded(V: int) -> int:
@@ -81,6 +84,8 @@ def _block_bytes(sizes: Sizes, s: Settings, plan: Plan, size: int, stream: int) 
         hidden = 1.5
     # Each norm's input; its output, q, k, v and attention's output; dropout's masks.
     total = 2 * C * stream + 6 * C * size + int(hidden * sizes.width * size)
+    if plan.fast and plan.compile and plan.cuda:  # shared keys and values are not repeated
+        total -= 2 * (C - C * sizes.kv_heads // sizes.heads) * size
     if s.dropout:
         total += 2 * C
     if sizes.gated and stream > size and not plan.compile:

@@ -134,16 +134,18 @@ class FastForward(Forward):
         return y.view(*x.shape[:-1], -1)
 
     def gated_mlp(self, x: Tensor, gate_up: Any, biases: Any, down: Any, down_bias: Any) -> Tensor:
-        from engine.fast.mlp import GatedMLP, SwiGLU
+        from engine.fast.mlp import GatedMLP
         from engine.kernels.swiglu import best_ways
 
         rows = autocast(x).reshape(-1, x.shape[-1]).contiguous()
-        if biases or self.in_fp8(rows):  # whose layers keep their input in 8 bits
-            y = self.linear(SwiGLU.apply(self.linear(rows, gate_up, biases)), down, down_bias)
-        else:
-            gate_up, down = self.matrix(gate_up, rows), self.matrix(down, rows)
-            ways = best_ways(len(rows), *down.shape, rows.dtype, "overlap" in self.kernels)
-            y = GatedMLP.apply(rows, gate_up, down, down_bias, ways)
+        gate_up, down, function = self.matrix(gate_up, rows), self.matrix(down, rows), GatedMLP
+        shape = len(rows), down.shape[0], down.shape[1]
+        fused = best_ways(*shape, rows.dtype, "overlap" in self.kernels)
+        if self.in_fp8(rows) and biases is None and down_bias is None:
+            from engine.fast.fp8 import best_gated_mlp
+
+            function = best_gated_mlp(*shape, fused)
+        y = function.apply(rows, gate_up, biases and torch.cat(biases), down, down_bias, fused)
         return y.view(*x.shape[:-1], -1)
 
     def lower(self, graph: fx.Graph) -> None:

@@ -13,27 +13,14 @@ from torch import Tensor
 
 from engine.fast.linear import Linear, first_order_only, join, like
 from engine.fast.linear_cross_entropy import Chunks, Result
-from engine.fast.mlp import MLP
+from engine.fast.mlp import MLP, GatedMLP
 from engine.kernels.gelu import TILES, Config, Tile, gelu_matmul
 from engine.kernels.loss import FP8_SCALE, softmax_loss
-from engine.kernels.quantise import convert
+from engine.kernels.quantise import quantise, transpose
 from engine.kernels.tune import fastest
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 HEADROOM = 16.0
-
-
-def quantise(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """x / scale, the same transposed, and the scale. FP8 matmuls read both operands by rows.
-
-    x is in bf16: from fp32, the kernel that Triton 3.6 builds writes wrong bytes.
-    """
-    amax = torch.linalg.vector_norm(x, torch.inf).float().clamp(min=1e-20)
-    scale = amax / torch.finfo(dtype).max
-    plain = x.new_empty(x.shape, dtype=dtype)
-    transposed = x.new_empty(x.T.shape, dtype=dtype)
-    convert(x, scale, plain, transposed)
-    return plain, transposed, scale
 
 
 def matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, **options: Any) -> Tensor:
@@ -55,11 +42,8 @@ def head_in_fp8(chunks: Chunks, W: Tensor, V: int, backward: bool, trained: bool
         del logits
         dx.copy_(matmul(grad, scale, w_t, w_scale))
         if trained:
-            grad_t = grad.new_empty(grad.T.shape)
-            convert(grad.view(torch.uint8), None, None, grad_t.view(torch.uint8))
-            part = matmul(grad_t, scale, x_t, x_scale)
+            part = matmul(transpose(grad), scale, x_t, x_scale)
             dW = part.float() if dW is None else dW.add_(part)
-            del grad_t
         del grad
     return losses, dW, None
 
@@ -134,6 +118,36 @@ class MLP8(torch.autograd.Function):
         return dx, d_up, None if sums is None else sums * scale, d_down, d_down_bias, None, None
 
 
+class GatedMLP8(torch.autograd.Function):
+    """mlp.py's GatedMLP, with no biases. SwiGLU's result and gradient exist in 8 bits only."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor, up_bias: None, down: Tensor, down_bias: None, fused: Any
+    ) -> Tensor:
+        x8, x_t, x_scale = quantise(x, E4M3)
+        up8, up_t, up_scale = quantise(like(up, x), E4M3)
+        down8, down_t, down_scale = quantise(like(down, x), E4M3)
+        gate_up = matmul(x8, x_scale, up8, up_scale, use_fast_accum=True)
+        hidden, hidden_t, scale = quantise(gate_up, E4M3, gated=True)
+        scales = x_scale, up_scale, down_scale, scale
+        ctx.save_for_backward(x_t, up_t, down_t, hidden_t, gate_up, *scales)
+        return matmul(hidden, scale, down8, down_scale, use_fast_accum=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        first_order_only()
+        x_t, up_t, down_t, hidden_t, gate_up, *scales = ctx.saved_tensors
+        x_scale, up_scale, down_scale, hidden_scale = scales
+        dy, dy_t, dy_scale = quantise(grad, E5M2)
+        d_down = matmul(dy_t, dy_scale, hidden_t, hidden_scale, out_dtype=torch.float32)
+        d_hidden = matmul(dy, dy_scale, down_t, down_scale, use_fast_accum=True)
+        d_both, d_both_t, scale = quantise(gate_up, E5M2, gated=True, d_hidden=d_hidden)
+        d_up = matmul(d_both_t, scale, x_t, x_scale, out_dtype=torch.float32)
+        dx = matmul(d_both, scale, up_t, up_scale, use_fast_accum=True)
+        return dx, d_up, None, d_down, None, None
+
+
 def _trial(function: Any, tokens: int, shapes: list[tuple[int, int]], *options: Any) -> Any:
     """Forward and backward of a layer, or an MLP, with weights of these shapes and no biases."""
     new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
@@ -153,6 +167,15 @@ def best_mlp(tokens: int, width: int, C: int, configs: tuple[Config, Config]) ->
     shapes = [(width, C), (C, width)]
     trials = {(f, c): partial(_trial, f, tokens, shapes, "none", c) for f, c in options}
     return fastest(f"fp8 mlp {tokens} {C} {width}", trials)
+
+
+@cache
+def best_gated_mlp(tokens: int, C: int, width: int, fused: tuple[bool, bool]) -> Any:
+    if tokens % 16 or C % 16 or width % 16:
+        return GatedMLP
+    shapes = [(2 * width, C), (C, width)]
+    trials = {f: partial(_trial, f, tokens, shapes, fused) for f in (GatedMLP, GatedMLP8)}
+    return fastest(f"fp8 gated mlp {tokens} {C} {width}", trials)
 
 
 @cache

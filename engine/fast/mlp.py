@@ -57,38 +57,33 @@ class GatedMLP(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor, down: Tensor, bias: Tensor | None, fused: tuple[bool, bool]
+        ctx: Any,
+        x: Tensor,
+        up: Tensor,
+        up_bias: Tensor | None,
+        down: Tensor,
+        down_bias: Tensor | None,
+        fused: tuple[bool, bool],
     ) -> Tensor:
         """x is (N, C). `fused` says for each pass whether SwiGLU is its matmul's epilogue."""
         rounded_up, rounded_down = like(up, x), like(down, x).contiguous()
-        gate_up, hidden = swiglu.matmul_forward(x, rounded_up, fused[0])
+        gate_up, hidden = swiglu.matmul_forward(x, rounded_up, fused[0], like(up_bias, x))
         kept = worth_keeping(up, rounded_up), worth_keeping(down, rounded_down)
         ctx.save_for_backward(x if up.requires_grad else None, gate_up, *kept)
         ctx.up, ctx.down, ctx.fused = up, down, fused[1]
-        return F.linear(hidden, rounded_down, like(bias, x))
+        return F.linear(hidden, rounded_down, like(down_bias, x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         first_order_only()
         x, gate_up, up, down = ctx.saved_tensors
-        dy, d_bias = join([grad], ctx.needs_input_grad[3], kernels=True)
+        _, _, up_bias_trains, down_trains, down_bias_trains = ctx.needs_input_grad[:5]
+        dy, d_down_bias = join([grad], down_bias_trains, kernels=True)
         down = like(ctx.down, dy) if down is None else down
         d_gate_up, hidden = swiglu.matmul_backward(dy, down, gate_up, ctx.fused)
-        d_down = weight_gradient(ctx.down, dy, hidden if ctx.needs_input_grad[2] else None)
+        d_down = weight_gradient(ctx.down, dy, hidden if down_trains else None)
         del hidden
         d_up = weight_gradient(ctx.up, d_gate_up, x)
-        return d_gate_up @ (like(ctx.up, dy) if up is None else up), d_up, d_down, d_bias, None
-
-
-class SwiGLU(torch.autograd.Function):
-    """GatedMLP's activation alone, for a linear layer whose backward pass gives up its result."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        return swiglu.forward(gate_up)
-
-    @staticmethod
-    def backward(ctx: Any, d_hidden: Tensor) -> Tensor:
-        first_order_only()
-        return swiglu.backward(ctx.saved_tensors[0], d_hidden.contiguous())
+        d_up_bias = join([d_gate_up], up_bias_trains, kernels=True)[1]
+        dx = d_gate_up @ (like(ctx.up, dy) if up is None else up)
+        return dx, d_up, d_up_bias, d_down, d_down_bias, None

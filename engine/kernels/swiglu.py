@@ -53,10 +53,12 @@ def backward(gate_up: Tensor, d_hidden: Tensor) -> Tensor:
     return d_gate_up
 
 
-def matmul_forward(x: Tensor, weight: Tensor, fused: bool) -> tuple[Tensor, Tensor]:
-    """x @ weight.T and its SwiGLU. If `fused`, that is the epilogue of overlap.py's matmul."""
-    if not fused:
-        gate_up = x @ weight.T
+def matmul_forward(
+    x: Tensor, weight: Tensor, fused: bool, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A linear layer and its SwiGLU. If `fused`, that is the epilogue of overlap.py's matmul."""
+    if not fused or bias is not None:
+        gate_up = torch.nn.functional.linear(x, weight, bias)
         return gate_up, forward(gate_up)
     from engine.kernels import epilogues, overlap
 

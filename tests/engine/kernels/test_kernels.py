@@ -16,9 +16,9 @@ from engine.kernels.tune import can_overlap
 from model import generate
 
 pytest.importorskip("triton")
-from engine.fast.mlp import MLP, GatedMLP, SwiGLU  # noqa: E402
+from engine.fast.mlp import MLP, GatedMLP  # noqa: E402
 from engine.fast.norm import add_norm  # noqa: E402
-from engine.kernels import attention, decode, gelu, lora, loss, pick, swiglu  # noqa: E402
+from engine.kernels import attention, decode, gelu, lora, loss, pick, quantise, swiglu  # noqa: E402
 
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")  # numpy, in the interpreter
@@ -88,22 +88,26 @@ def test_add_norm_without_centring_is_rms_norm():
     )
 
 
-@pytest.mark.parametrize("way", ["layers", "apart", pytest.param("fused", marks=needs_hopper)])
-def test_the_gated_mlp_is_linear_swiglu_linear(way):
-    inputs = draw(21, 24), weight(592, 24, scale=0.3), weight(24, 296, scale=0.1), weight(24)
-    references, dy = exact(*inputs), draw(21, 24)
-    gate, up = F.linear(*references[:2]).chunk(2, 1)
-    want = F.linear(F.silu(gate) * up, *references[2:])
+def gated_mlp(x, up, up_bias, down, down_bias):
+    gate, up = F.linear(x, up, up_bias).chunk(2, 1)
+    return F.linear(F.silu(gate) * up, down, down_bias)
 
-    if way == "layers":
-        y = F.linear(SwiGLU.apply(F.linear(inputs[0].float(), inputs[1])), *inputs[2:])
-    else:
-        y = GatedMLP.apply(*inputs, (way == "fused",) * 2)
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=needs_hopper)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_gated_mlp_is_linear_swiglu_linear(fused, biased):
+    x, up, down = draw(21, 24), weight(592, 24, scale=0.3), weight(24, 296, scale=0.1)
+    inputs = [x, up, down, weight(24)] + [weight(592)] * biased
+    references, dy = exact(*inputs), draw(21, 24)
+
+    def in_order(x, up, down, down_bias, up_bias=None):
+        return x, up, up_bias, down, down_bias
+
+    want = gated_mlp(*in_order(*references))
+    y = GatedMLP.apply(*in_order(*inputs), (fused, fused))
 
     agree([y], [want])
-    agree(
-        torch.autograd.grad(y, inputs, dy.to(y)), torch.autograd.grad(want, references, dy.double())
-    )
+    agree(torch.autograd.grad(y, inputs, dy), torch.autograd.grad(want, references, dy.double()))
 
 
 @needs_hopper
@@ -371,16 +375,43 @@ def test_picking_from_nan_logits_ends():
     assert 0 <= pick.pick(logits, 0.8, 200).item() < 40
 
 
-@needs_gpu
-@pytest.mark.parametrize("shape", [(48, 80), (768, 3072)], ids=str)
-def test_quantising_is_division_and_rounding_in_both_layouts(shape):
-    from engine.fast.fp8 import E4M3, quantise
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("outlier", [False, True])
+@pytest.mark.parametrize("how", ["plain", "swiglu", "its gradient"])
+@pytest.mark.parametrize("sampled", [False, True])
+@torch.no_grad()
+def test_quantising_is_division_and_rounding_in_both_layouts(sampled, how, outlier, monkeypatch):
+    if sampled:
+        monkeypatch.setattr(quantise, "LARGE", 0)
+    x, d_hidden = draw(272, 160), draw(272, 80) if how == "its gradient" else None
+    x[200] *= 40 if outlier else 1  # outside the sample
+    want = x if how == "plain" else swiglu.forward(x)
+    if d_hidden is not None:
+        want = swiglu.backward(x, d_hidden.clone())
 
-    x = draw(*shape).detach()
-    plain, transposed, scale = quantise(x, E4M3)
+    plain, transposed, scale = quantise.quantise(x, torch.float8_e4m3fn, how != "plain", d_hidden)
 
-    torch.testing.assert_close(plain.float() * scale, x.float(), rtol=1 / 15, atol=1e-4)
+    assert 100 < want.abs().max() / scale < 450
     assert plain.float().equal(transposed.float().T)
+    assert quantise.transpose(plain).float().equal(transposed.float())
+    if DEVICE == "cuda":  # the interpreter rounds to FP8 wrongly
+        torch.testing.assert_close(
+            plain.float() * scale, want.float(), rtol=1 / 14, atol=scale.item() / 500
+        )
+
+
+@needs_gpu
+def test_fp8_gated_mlp_is_near_the_bf16_one():
+    from engine.fast.fp8 import GatedMLP8
+
+    inputs = x, up, down = draw(144, 80), weight(416, 80, scale=0.1), weight(80, 208, scale=0.1)
+    references, dy = exact(*inputs), draw(144, 80, scale=1e-3)
+    want = gated_mlp(*references[:2], None, references[2], None)
+
+    got = GatedMLP8.apply(x, up, None, down, None, None)
+
+    ours = [got, *torch.autograd.grad(got, inputs, dy)]
+    agree(ours, [want, *torch.autograd.grad(want, references, dy.double())], tolerance=0.12)
 
 
 @needs_gpu
