@@ -56,11 +56,12 @@ def _quantise(
         limit = tl.load(found + 2) if PASS == "again" else tl.load(found + 1) * spare + 1e-20
         if limit > 0:
             x = _values(source, d_hidden, rows, columns, inside, N, GATED)
+            x *= highest / limit
             if PASS == "write":
-                largest = tl.max(tl.abs(x))
-                if largest > limit:
-                    tl.atomic_max(found + 2, largest, sem="relaxed")
-            y = (x * (highest / limit)).to(plain.dtype.element_ty)
+                largest = tl.max(tl.abs(x)) / highest
+                if largest > 1.001:
+                    tl.atomic_max(found + 2, largest * limit, sem="relaxed")
+            y = x.to(plain.dtype.element_ty)
             tl.store(plain + rows * N + columns, y, inside)
             tl.store(transposed + columns.to(tl.int64) * M + rows, y, inside)
             if tl.program_id(0) + tl.program_id(1) == 0:
