@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE, WARPS = 128, 8
+TILE, WARPS = 64, 4
 LARGE = 2**22  # elements, from which a matrix is sampled
 STRIDE = 15  # between sampled tiles of rows: odd, so that they lie anywhere in a sequence
 SPARE = {torch.float8_e4m3fn: 4.0, torch.float8_e5m2: 16.0}
@@ -37,6 +37,8 @@ def _values(source, d_hidden, rows, columns, inside, N: tl.constexpr, GATED: tl.
         else:
             slope = tl.where(columns < W, up * (sigmoid + silu * (1 - sigmoid)), silu)
             x = slope * tl.load(d_hidden + rows * W + columns % W, inside, 0.0)
+        # Without this rounding, the kernel that Triton 3.6 builds writes wrong transposed bytes.
+        x = x.to(tl.bfloat16).to(tl.float32)
     else:
         x = tl.load(source + rows * N + columns, inside, 0.0).to(tl.float32)
     return x
