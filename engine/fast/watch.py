@@ -8,7 +8,7 @@ objects' attributes, containers, closures, and the globals and methods that its 
 import dis
 import operator
 import sys
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import Iterable
 from enum import Enum
 from functools import cache, partial
@@ -23,6 +23,7 @@ from engine.plain import Engine
 
 CONSTANTS: tuple[type, ...] = (bool, int, float, complex, str, bytes, type(None), type(...), range)
 CONSTANTS += (slice, Enum, torch.dtype, torch.device, torch.memory_format, torch.Generator)
+CONSTANTS += (type(vars(namedtuple("Tuple", "field"))["field"]),)  # reads a named tuple's field
 # Code that only computes on its arguments or launches kernels, and our own machinery.
 PURE = """torch math operator _operator itertools functools contextlib typing collections abc
 einops triton builtins dataclasses errors metrics briskgpt""".split()

@@ -25,7 +25,7 @@ def watched(model=None, **options):
     return engine, Watch(step=train_step, engine=engine)
 
 
-@pytest.mark.parametrize("arch", ["gpt2", "llama"])
+@pytest.mark.parametrize("arch", ["gpt2", "llama", "speedrun"])
 @pytest.mark.parametrize(("optimizer", "rank"), [("adamw", 0), ("muon", 0), ("adamw", 2)])
 def test_a_step_of_the_shipped_code_changes_nothing_that_python_reads(arch, optimizer, rank):
     model = tiny_model(arch)
