@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from engine.attention import Examples, attend
+from engine.cost import blocks_in_fp8
 from engine.fast.lazy_logits import lazy_logits
 from engine.fast.linear import Embedding, Linear, join, like
 from engine.fast.stacked import stacked
@@ -74,9 +75,7 @@ class FastForward(Forward):
         return stacked(weight, x.dtype, "lora" in self.kernels) if is_list else weight
 
     def in_fp8(self, x: Tensor) -> bool:
-        # One scale for a whole tensor is too coarse for the blocks of OpenAI's weights.
-        openai = getattr(getattr(self.model, "config", None), "gelu", "") == "tanh"
-        return self.s.fp8 and not openai and x.dtype in HALF and torch.is_grad_enabled()
+        return blocks_in_fp8(self.model, self.s) and x.dtype in HALF and torch.is_grad_enabled()
 
     def layer_norm(
         self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, **eps: Any

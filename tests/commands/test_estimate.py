@@ -52,6 +52,54 @@ def test_lora_recompute_and_sharding_lower_gpt2_xl(estimate):
     )
 
 
+def llama(folder, layers, width, heads, kv_heads, inner, vocab):
+    config = {
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": inner,
+        "vocab_size": vocab,
+        "max_position_embeddings": 2048,
+        "tie_word_embeddings": True,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return f"--init_from={folder}"
+
+
+SMOL, QWEN = (30, 576, 9, 3, 1536, 50304), (24, 896, 14, 2, 4864, 151936)
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "measured"),  # torch's peak in GiB, on an H200
+    [
+        (None, "", 9.81),
+        (None, "--dtype=float16", 13.20),
+        (None, "--fp8=True", 10.95),
+        (SMOL, "", 15.81),
+        (SMOL, "--lora_rank=16", 14.52),
+        ((16, 2048, 32, 8, 8192, 128256), "--lora_rank=16 --batch_size=16", 19.16),
+        (QWEN, "--fp8=True --batch_size=64 --micro_batch_size=16", 22.17),
+    ],
+)
+def test_memory_is_within_a_twentieth_of_measured_peaks(estimate, tmp_path, shape, flags, measured):
+    source = llama(tmp_path, *shape) if shape else ""
+    step = "--block_size=1024 --batch_size=32 --gradient_accumulation_steps=1 --compile=True"
+
+    found = estimate(f"{source} {step} {flags} --card=H200")
+
+    assert found["total_bytes"] / 2**30 == pytest.approx(measured, rel=0.05)
+
+
+def test_fp8_leaves_the_blocks_of_openais_weights_as_they_are(estimate):
+    bf16, fp8 = (
+        estimate(f"--init_from=gpt2 --card=H100 --compile --fp8={on}") for on in (False, True)
+    )
+
+    assert fp8["memory_bytes"]["activations"] == bf16["memory_bytes"]["activations"]
+
+
 def test_what_does_not_fit_is_said_with_what_would(estimate, capsys):
     main([*XL.split(), "--card=T4"])
 
