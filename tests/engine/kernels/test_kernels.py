@@ -391,7 +391,7 @@ def test_quantising_is_division_and_rounding_in_both_layouts(sampled, how, outli
 
     plain, transposed, scale = quantise.quantise(x, torch.float8_e4m3fn, how != "plain", d_hidden)
 
-    assert 100 < want.abs().max() / scale < 450
+    assert 100 < want.abs().max() / scale < 448 * (1 + 2**-7)  # e4m3's largest, to a step of bf16
     assert plain.float().equal(transposed.float().T)
     assert quantise.transpose(plain).float().equal(transposed.float())
     if DEVICE == "cuda":  # the interpreter rounds to FP8 wrongly
