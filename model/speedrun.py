@@ -16,9 +16,7 @@ from briskgpt.errors import UserError
 from model.cache import Cache
 from model.llama import rotate
 
-TECHNIQUES = (
-    "qk_norm key_shift relu2 zero_init shortcut value_embedding soft_cap group_rates".split()
-)
+TECHNIQUES = "qk_norm", "key_shift", "value_embedding", "soft_cap", "group_rates"
 SOFT_CAP = 15.0
 
 
@@ -103,23 +101,13 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: SpeedrunConfig) -> None:
         super().__init__()
-        self.config = config
         self.attention = Attention(config)
         self.up = nn.Linear(config.n_embd, 4 * config.n_embd, bias=False)
         self.down = nn.Linear(4 * config.n_embd, config.n_embd, bias=False)
-        if config.ablate != "shortcut":
-            self.stream_gain = nn.Parameter(torch.tensor(1.0))
-            self.shortcut_gain = nn.Parameter(torch.tensor(0.0))
 
-    def forward(self, x: Tensor, embedded: Tensor, *for_attention: Any) -> Tensor:
-        if self.config.ablate != "shortcut":
-            # A shortcut from the embedding (record 9): the stream need not preserve the token.
-            x = self.stream_gain * x + self.shortcut_gain * embedded
+    def forward(self, x: Tensor, *for_attention: Any) -> Tensor:
         x = x + self.attention(norm(x), *for_attention)
-        hidden = self.up(norm(x))
-        # ReLU squared (record 5) is sparse, and its slope grows with its input.
-        hidden = F.gelu(hidden) if self.config.ablate == "relu2" else F.relu(hidden) ** 2
-        return x + self.down(hidden)
+        return x + self.down(F.gelu(self.up(norm(x))))
 
 
 class Speedrun(nn.Module):
@@ -129,14 +117,8 @@ class Speedrun(nn.Module):
         V, C = config.vocab_size, config.n_embd
         self.embedding = nn.Embedding(V, C)
         self.values = None if config.ablate == "value_embedding" else nn.Embedding(V, C)
-        blocks = [Block(config) for _ in range(config.n_layer)]
-        self.blocks = nn.ModuleList(blocks)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.lm_head = nn.Linear(C, V, bias=False)
-        if config.ablate != "zero_init":
-            # Zero projections (records 5 and 8): each block starts as the identity, and the head
-            # as a uniform guess, so no steps go into unlearning noise.
-            for layer in self.lm_head, *(f for b in blocks for f in (b.attention.out, b.down)):
-                nn.init.zeros_(layer.weight)
 
     def place(self, positions: Tensor) -> Place:
         # A lookup by position starts again with each of a sequence's packed examples.
@@ -154,10 +136,10 @@ class Speedrun(nn.Module):
         T = tokens.shape[1]
         positions = torch.arange(T, device=tokens.device) if cache is None else cache.advance(T)
         place = self.place(positions)
-        x = embedded = norm(self.embedding(tokens))
+        x = norm(self.embedding(tokens))
         values = None if self.values is None else self.values(tokens)
         for block in self.blocks:
-            x = block(x, embedded, values, place, cache)
+            x = block(x, values, place, cache)
         logits = self.lm_head(norm(x))
         if self.config.ablate == "soft_cap":
             return logits

@@ -46,7 +46,7 @@ def test_each_kind_of_parameter_has_its_own_rate():
     found = rates(tiny_model("speedrun"))
     assert found["blocks.0.up.weight"] == (Muon, 1e-3)
     assert found["lm_head.weight"] == (torch.optim.AdamW, 2e-3)
-    assert found["embedding.weight"][1] > found["blocks.0.stream_gain"][1] > 1e-3
+    assert found["embedding.weight"][1] > found["blocks.0.attention.value_share"][1] > 1e-3
 
 
 @pytest.mark.parametrize("technique", TECHNIQUES)
@@ -54,9 +54,6 @@ def test_each_ablation_changes_something(technique):
     whole, less = tiny_model("speedrun"), tiny_model("speedrun", ablate=technique)
     if technique == "group_rates":
         assert {rate for _, rate in rates(less).values()} == {1e-3}
-    elif technique == "zero_init":
-        assert new_model("speedrun", vars(less.config))(TOKENS).std() > 0
-        assert new_model("speedrun", vars(whole.config))(TOKENS).std() == 0
     else:
         assert not less.load_state_dict(whole.state_dict(), strict=False).missing_keys
         assert (less(TOKENS) - whole(TOKENS)).abs().max() > 1e-4
