@@ -8,6 +8,8 @@ from torch import nn
 
 from engine.device import Plan
 from engine.settings import Settings
+from model.gpt import GPT
+from model.llama import Llama
 from model.parts import blocks_of, head_of
 
 GIB = 2**30
@@ -25,6 +27,7 @@ class Sizes(NamedTuple):
     kv_heads: int
     width: int  # of the MLP
     gated: bool
+    known: bool  # GPT-2 or Llama. Any other model is given more room
 
 
 def sizes_of(model: nn.Module) -> Sizes:
@@ -35,7 +38,9 @@ def sizes_of(model: nn.Module) -> Sizes:
     gated = any(name.endswith("gate_proj") for name, _ in blocks.named_modules())
     heads = getattr(config, "n_head", 1)
     kv_heads = getattr(config, "n_kv_head", 0) or heads
-    return Sizes(len(blocks) or 1, C, V, heads, kv_heads, width, gated)
+    return Sizes(
+        len(blocks) or 1, C, V, heads, kv_heads, width, gated, isinstance(model, GPT | Llama)
+    )
 
 
 def padded(V: int) -> int:
@@ -92,6 +97,8 @@ def _block_bytes(sizes: Sizes, s: Settings, plan: Plan, size: int, stream: int, 
     total = 2 * C * stream + 6 * C * size + int(hidden * sizes.width * size)
     if plan.fast and plan.compile and plan.cuda:  # shared keys and values are not repeated
         total -= 2 * (C - C * sizes.kv_heads // sizes.heads) * size
+    if not sizes.known:  # q, k and v, before any norm or mixing of its own
+        total += 3 * C * size
     if s.dropout:
         total += 2 * C
     if sizes.gated and stream > size and not plan.compile:
@@ -125,7 +132,8 @@ def memory(model: nn.Module, s: Settings, plan: Plan, rows: int, ranks: int = 1)
 
     head = 2 * V * C if half else 0
     if plan.fast:
-        head += chunk_size(N, V, plan.cuda) * V * size + N * C * size
+        wide = V if sizes.known else 2 * V  # transformed logits are held beside their gradient
+        head += chunk_size(N, wide, plan.cuda) * wide * size + N * C * size
         head += 4 * V * C if trained == P else 0
     else:
         head += 12 * N * V  # the log-probabilities, their gradient and the logits', in fp32
