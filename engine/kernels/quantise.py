@@ -11,62 +11,66 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE, WARPS = 64, 4
+ROWS, COLUMNS, WARPS = 64, 64, 4
 LARGE = 2**22  # elements, from which a matrix is sampled
 STRIDE = 15  # between sampled tiles of rows: odd, so that they lie anywhere in a sequence
 SPARE = {torch.float8_e4m3fn: 4.0, torch.float8_e5m2: 16.0}
 
 
 @triton.jit
-def _tile(first_row, M, N: tl.constexpr, TILE: tl.constexpr):
-    rows = first_row.to(tl.int64) + tl.arange(0, TILE)[:, None]
-    columns = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+def _tile(first_row, M, N: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows = (first_row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return rows, columns, (rows < M) & (columns < N)
 
 
 @triton.jit
-def _values(source, d_hidden, rows, columns, inside, N: tl.constexpr, GATED: tl.constexpr):
+def _rounded(x):
+    """Without this, the kernel that Triton 3.6 builds writes wrong transposed bytes."""
+    return x.to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def _values(source, d_hidden, rows, columns, inside, W: tl.constexpr, GATED: tl.constexpr):
+    """A tile of the matrix or, for SwiGLU's gradient, one of each half."""
     if GATED:
-        W: tl.constexpr = N if d_hidden is None else N // 2
-        gate = tl.load(source + rows * 2 * W + columns % W, inside, 0.0).to(tl.float32)
-        up = tl.load(source + rows * 2 * W + columns % W + W, inside, 0.0).to(tl.float32)
+        gate = tl.load(source + rows * 2 * W + columns, inside, 0.0).to(tl.float32)
+        up = tl.load(source + rows * 2 * W + columns + W, inside, 0.0).to(tl.float32)
         sigmoid = tl.sigmoid(gate)
         silu = gate * sigmoid
         if d_hidden is None:
-            x = silu * up
+            tiles = (_rounded(silu * up),)
         else:
-            slope = tl.where(columns < W, up * (sigmoid + silu * (1 - sigmoid)), silu)
-            x = slope * tl.load(d_hidden + rows * W + columns % W, inside, 0.0)
-        # Without this rounding, the kernel that Triton 3.6 builds writes wrong transposed bytes.
-        x = x.to(tl.bfloat16).to(tl.float32)
+            d = tl.load(d_hidden + rows * W + columns, inside, 0.0).to(tl.float32)
+            tiles = _rounded(d * up * (sigmoid + silu * (1 - sigmoid))), _rounded(d * silu)
     else:
-        x = tl.load(source + rows * N + columns, inside, 0.0).to(tl.float32)
-    return x
+        tiles = (tl.load(source + rows * W + columns, inside, 0.0).to(tl.float32),)
+    return tiles
 
 
 @triton.jit
 def _quantise(
     source, d_hidden, plain, transposed, found, M, stride, spare, highest,
-    N: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, PASS: tl.constexpr,
+    W: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PASS: tl.constexpr,
 ):  # fmt: skip
     """`found` gets the scale, the sample's largest value, and any that did not fit."""
-    rows, columns, inside = _tile(tl.program_id(1) * stride * TILE, M, N, TILE)
-    if PASS == "sample":
-        x = _values(source, d_hidden, rows, columns, inside, N, GATED)
-        tl.atomic_max(found + 1, tl.max(tl.abs(x)), sem="relaxed")
-    else:
-        limit = tl.load(found + 2) if PASS == "again" else tl.load(found + 1) * spare + 1e-20
-        if limit > 0:
-            x = _values(source, d_hidden, rows, columns, inside, N, GATED)
-            x *= highest / limit
-            if PASS == "write":
-                largest = tl.max(tl.abs(x)) / highest
-                if largest > 1.001:
-                    tl.atomic_max(found + 2, largest * limit, sem="relaxed")
-            y = x.to(plain.dtype.element_ty)
-            tl.store(plain + rows * N + columns, y, inside)
-            tl.store(transposed + columns.to(tl.int64) * M + rows, y, inside)
-            if tl.program_id(0) + tl.program_id(1) == 0:
+    limit = tl.load(found + 2) if PASS == "again" else tl.load(found + 1) * spare + 1e-20
+    end, step = M if limit > 0 else 0, stride * ROWS
+    for first in tl.range(tl.program_id(1) * step, end, tl.num_programs(1) * step, num_stages=1):
+        rows, columns, inside = _tile(first, M, W, ROWS, COLUMNS)
+        tiles = _values(source, d_hidden, rows, columns, inside, W, GATED)
+        largest = tl.max(tl.maximum(tl.abs(tiles[0]), tl.abs(tiles[len(tiles) - 1])))
+        if PASS == "sample":
+            tl.atomic_max(found + 1, largest, sem="relaxed")
+        else:
+            for half in tl.static_range(len(tiles)):
+                y = (tiles[half] * (highest / limit)).to(plain.dtype.element_ty)
+                tl.store(plain + (rows * len(tiles) + half) * W + columns, y, inside)
+                tl.store(transposed + (half * W + columns).to(tl.int64) * M + rows, y, inside)
+            if PASS == "write" and largest > 1.001 * limit:
+                tl.atomic_max(found + 2, largest, sem="relaxed")
+            if tl.program_id(0) + first == 0:
                 tl.store(found, limit / highest)
 
 
@@ -78,27 +82,28 @@ def quantise(
     If `gated`, it is of swiglu.forward(x) or, given `d_hidden`, of swiglu.backward(x, d_hidden).
     x is in bf16: from fp32, the kernel that Triton 3.6 builds writes wrong bytes.
     """
-    M, N = len(x), x.shape[1] // (2 if gated and d_hidden is None else 1)
+    M, W = len(x), x.shape[1] // (2 if gated else 1)
+    N = W if d_hidden is None else 2 * W
     plain, transposed = x.new_empty(M, N, dtype=dtype), x.new_empty(N, M, dtype=dtype)
     found = x.new_zeros(3, dtype=torch.float32)
     sampled = M * N >= LARGE
     tensors = x.contiguous(), d_hidden, plain, transposed, found
-    constants = SPARE[dtype] if sampled else 1.0, torch.finfo(dtype).max, N, gated, TILE
+    constants = SPARE[dtype] if sampled else 1.0, torch.finfo(dtype).max, W, gated, ROWS, COLUMNS
 
-    def launch(name: str, stride: int = 1) -> None:
-        grid = triton.cdiv(N, TILE), triton.cdiv(M, TILE * stride)
+    def launch(name: str, stride: int = 1, down: int = 2**16 - 1) -> None:
+        grid = triton.cdiv(W, COLUMNS), min(down, triton.cdiv(M, ROWS * stride))
         _quantise[grid](*tensors, M, stride, *constants, name, num_warps=WARPS)
 
     launch("sample", STRIDE if sampled else 1)
     launch("write")
     if sampled:
-        launch("again")
+        launch("again", down=32)  # few programs, since most times they have nothing to do
     return plain, transposed, found[0]
 
 
 @triton.jit
 def _transpose(source, transposed, M, N: tl.constexpr, TILE: tl.constexpr):
-    rows, columns, inside = _tile(tl.program_id(1) * TILE, M, N, TILE)
+    rows, columns, inside = _tile(tl.program_id(1) * TILE, M, N, TILE, TILE)
     x = tl.load(source + rows * N + columns, inside)
     tl.store(transposed + columns.to(tl.int64) * M + rows, x, inside)
 
