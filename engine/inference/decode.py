@@ -97,6 +97,7 @@ class Decoder:
         self.cached = takes_cache(model.model)
         self.checked_length = 0
         self.recorded_for: Any = None
+        self.seeds: Tensor | None = None  # of the top-k kernel
         self.stepped_aside: dict[str, str] = {}
 
     def step_aside(self, what: str, why: str) -> None:
@@ -152,6 +153,8 @@ class Decoder:
         self.text[:, :T] = tokens
         self.newest[:] = tokens[:, -1:]
         self.seen.zero_()
+        if self.seeds is not None:
+            self.seeds.random_()
         if how.repetition_penalty != 1:
             self.seen.scatter_(1, prompt, True)
         self.cache.position.fill_(T - 2)
@@ -177,7 +180,7 @@ class Decoder:
         """Make the buffers and the two graphs, unless the last call's will do."""
         if self.recorded_for == (samples, size, how):
             return
-        model, fused, pick = self.model, None, reference.pick
+        model, fused, seeds = self.model, None, None
         stock_pick, blocks = unedited(reference.pick), None
         if self.kernels:
             from engine.inference import fused as kernels
@@ -189,7 +192,7 @@ class Decoder:
             if not stock_pick:
                 self.step_aside("the top-k kernel", "`pick` has been edited")
             elif how.temperature > 0 and how.top_p == 1:
-                pick = _pick_by_kernel
+                seeds = torch.zeros(samples, dtype=torch.long, device=model.device)
         penalised = how.repetition_penalty != 1
         V = 1
         if penalised:
@@ -198,19 +201,20 @@ class Decoder:
         text = self.text = torch.zeros(samples, size + 1, dtype=torch.long, device=model.device)
         seen = self.seen = torch.zeros(samples, V, dtype=torch.bool, device=model.device)
         newest = self.newest = text[:, :1].clone()
+        self.seeds = seeds
 
-        def draw(logits: Tensor) -> Tensor:
-            last = model.at(logits, (slice(None), -1), exact=penalised or not stock_pick)
+        def draw(logits: Tensor, out: Tensor | None = None) -> Tensor:
+            last = model.at(logits, (slice(None), -1), penalised or not stock_pick, fused)
             if not penalised:
-                return pick(last, how)
-            new = pick(reference.penalise(last, seen, how), how)
+                return _pick(last, how, seeds, out)
+            new = _pick(reference.penalise(last, seen, how), how, seeds, out)
             seen.scatter_(1, new, True)
             return new
 
         def step() -> None:
             run = blocks.run if blocks and is_stock(model.model) else None  # hooks can come late
             with wrapping(list(blocks_of(model.model)), run) if run else nullcontext():
-                newest.copy_(draw(model(newest, cache, attention="efficient", fused=fused)))
+                draw(model(newest, cache, attention="efficient", fused=fused), out=newest)
             text[:, 1:].index_copy_(1, cache.position, newest)
 
         def slide(window: Tensor) -> Tensor:
@@ -225,10 +229,14 @@ class Decoder:
         self.recorded_for = samples, size, how
 
 
-def _pick_by_kernel(logits: Tensor, how: Sampling) -> Tensor:
+def _pick(logits: Tensor, how: Sampling, seeds: Tensor | None, out: Tensor | None) -> Tensor:
+    """By the kernel, if there are seeds for it."""
+    if seeds is None:
+        new = reference.pick(logits, how)
+        return new if out is None else out.copy_(new)
     from engine.kernels.pick import pick
 
-    return pick(logits[:, : how.vocab_size], how.temperature, how.top_k)
+    return pick(logits[:, : how.vocab_size], how.temperature, how.top_k, seeds, out)
 
 
 def make_decoder(

@@ -86,6 +86,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     return _pending(_real(x), None, (weight, bias))
 
 
+def head(x: Tensor, matrix: Tensor) -> Tensor:
+    """One sample's logits (1, V), with the last norm if that is still to do."""
+    if isinstance(x, Pending) and not x.layer and x.value is None:
+        return x.launch((matrix, None))[0]
+    return F.linear(x, matrix)[0]
+
+
 def layer_norm(
     x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Any:

@@ -79,7 +79,8 @@ class Inference:
         def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
             if weight is not self.head_weight or input.dim() != 3:
                 return fused.linear(input, weight, bias) if fused else NotImplemented
-            logits = lazy_logits(input.to(self.dtype), weight)
+            x = input if input.dtype == self.dtype else input.to(self.dtype)  # it may be Pending
+            logits = lazy_logits(x, weight)
             return logits if bias is None else logits + bias
 
         stand_ins: dict[Any, Any] = dict(fused.STAND_INS) if fused else {}
@@ -95,11 +96,13 @@ class Inference:
             return self.model(*inputs)
 
     @torch.no_grad()
-    def at(self, logits: Tensor, index: Any, exact: bool = True) -> Tensor:
+    def at(self, logits: Tensor, index: Any, exact: bool = True, fused: Any = None) -> Tensor:
         """logits[index], (N, V). If not `exact`, each row may be off by a constant."""
         if not isinstance(logits, LazyLogits) or logits.tape.whole is not None:
             return logits[index]
         tape = logits.tape
+        if fused and tape.x.shape[:2] == (1, 1) and not (exact or tape.steps):
+            return fused.head(tape.x, self.matrix)[:, : len(tape.weight)]
         x = tape.x[index]
         some = F.linear(x, self.matrix)[:, : len(tape.weight)]
         if self.mean is not None and (exact or tape.steps):

@@ -342,37 +342,47 @@ def test_decode_attention_remembers_and_attends(length):
     assert memory[:, :, :, : length + 1].equal(torch.stack([keys, values]))
 
 
+def picked(logits, how):
+    seeds = torch.empty(len(logits), dtype=torch.long, device=DEVICE).random_()
+    return pick.pick(logits, how.temperature, how.top_k, seeds)
+
+
 @pytest.mark.parametrize("k", [0, 1, 7, 200, 10**6])
 @pytest.mark.parametrize(("V", "temperature"), [(50, 0.8), (9001, 5.0), (9001, 1e-30)])
-def test_the_picked_token_is_the_gumbel_max_among_the_k_likeliest(V, temperature, k):
-    logits = draw(3, V + 47).detach()
+def test_the_picked_token_is_among_the_k_likeliest(V, temperature, k):
+    logits = draw(6, V + 47).detach()
     logits[:, V:], logits[:, :5] = 1e4, -torch.inf
-    torch.manual_seed(1)
-    noise = torch.empty(3, V + -V % 16, device=DEVICE).exponential_().log()[:, :V]
-    x = logits[:, :V].float()
-    scores = x / max(temperature, 1e-20) - noise
-    scores[x < x.topk(min(k or V, V)).values[:, -1:]] = -torch.inf
+    allowed = 1 if temperature < 1e-9 else min(k or V, V - 5)
 
-    torch.manual_seed(1)
-    tokens = pick.pick(logits[:, :V], temperature, k)
+    tokens = picked(logits[:, :V], generate.Sampling(temperature, k))
 
-    assert scores.gather(1, tokens).equal(scores.amax(1, keepdim=True))
+    assert tokens.max() < V
+    assert (logits.gather(1, tokens) >= logits[:, :V].topk(allowed).values[:, -1:]).all()
 
 
-@pytest.mark.parametrize(
-    "function", [generate.pick, lambda z, how: pick.pick(z, how.temperature, how.top_k)]
-)
+@pytest.mark.parametrize("function", [generate.pick, picked])
 @pytest.mark.slow
-def test_tokens_are_picked_as_often_as_the_softmax_of_the_k_likeliest_says(function):
+def test_tokens_are_picked_as_often_as_the_softmax_of_the_k_likeliest_says(function, monkeypatch):
+    monkeypatch.setattr(pick, "LANES", 2)  # the likeliest two share a lane, and many draws repeat
+    count = 40000 if DEVICE == "cuda" else 400
     logits = torch.tensor([0.5, 2.0, 0.0, 1.0, 0.25], device=DEVICE)
-    tokens = function(logits.repeat(300, 1), generate.Sampling(temperature=2.0, top_k=3))
-    shares, want = tokens.flatten().bincount(minlength=5) / 300, (logits[[0, 1, 3]] / 2).softmax(0)
-    assert not shares[[2, 4]].any() and (shares[[0, 1, 3]] - want).abs().max() < 0.09
+    tokens = function(logits.repeat(count, 1), generate.Sampling(temperature=2.0, top_k=3))
+    shares = tokens.flatten().bincount(minlength=5) / count
+    want = (logits[[0, 1, 3]] / 2).softmax(0)
+    assert not shares[[2, 4]].any() and (shares[[0, 1, 3]] - want).abs().max() < 1.6 / count**0.5
 
 
-def test_picking_from_nan_logits_ends():
-    logits = torch.full((1, 40), torch.nan, device=DEVICE)
-    assert 0 <= pick.pick(logits, 0.8, 200).item() < 40
+def test_each_pick_moves_its_seed_on():
+    logits, seeds = torch.zeros(1, 999, device=DEVICE), torch.tensor([5], device=DEVICE)
+    assert len({pick.pick(logits, 1.0, 0, seeds).item() for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("count", [1, 40])
+def test_picking_from_logits_that_are_not_finite_ends(value, count):
+    logits = torch.arange(40.0, device=DEVICE)[None]
+    logits[:, -count:] = value
+    assert 0 <= picked(logits, generate.Sampling(top_k=3)).item() < 40
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
