@@ -14,6 +14,7 @@ With grouped-query attention, GROUP heads of queries read one head of keys and v
 Exponentials are in base 2, which the hardware has, so scores carry a factor log2(e).
 """
 
+import math
 from typing import Any
 
 import torch
@@ -25,48 +26,57 @@ from torch import Tensor
 # registers a thread (168 lets three programs share a multiprocessor, on any GPU).
 FORWARD, QUERIES, KEYS = (64, 64, 3, None), (64, 64, 2, None), (64, 64, 2, 168)
 SMALL = 32, 32, 2, None  # for fp32 and for wide heads, whose tiles take more shared memory
+TOGETHER = 8
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _tile(tensor, strides, h, at, D: tl.constexpr):
-    """Pointers to positions `at` of head h of this program's sequence, in a (B, H, T, D) tensor."""
-    head = tensor + tl.program_id(2).to(tl.int64) * strides[0] + h * strides[1]
-    return head + (at[:, None] * strides[2] + tl.arange(0, D)[None, :])
+def _own_head(H: tl.constexpr):
+    """This program's sequence and head, of H."""
+    together = tl.num_programs(0) // H
+    return tl.program_id(2) * together + tl.program_id(0) // H, tl.program_id(0) % H
 
 
 @triton.jit
-def _load(tensor, strides, h, at, end, D: tl.constexpr):
+def _tile(tensor, strides, head, at, D: tl.constexpr):
+    """Pointers to positions `at` of one sequence's head, in a (B, H, T, D) tensor."""
+    tensor += head[0].to(tl.int64) * strides[0] + head[1] * strides[1]
+    return tensor + (at[:, None] * strides[2] + tl.arange(0, D)[None, :])
+
+
+@triton.jit
+def _load(tensor, strides, head, at, end, D: tl.constexpr):
     """Positions from `end` on read as zero. It is None if no tile reaches past the last one."""
-    pointers = _tile(tensor, strides, h, at, D)
+    pointers = _tile(tensor, strides, head, at, D)
     return tl.load(pointers) if end is None else tl.load(pointers, at[:, None] < end, 0.0)
 
 
 @triton.jit
-def _per_row(tensor, h, H, OWN: tl.constexpr):
-    """Head h of H, in a tensor with one number for each row, padded to whole tiles."""
-    return tensor + (tl.program_id(2) * H + h) * tl.num_programs(0) * OWN
+def _per_row(tensor, head, H, OWN: tl.constexpr):
+    """A head, in a tensor with one number for each row, padded to whole tiles."""
+    return tensor + (head[0] * H + head[1]) * tl.num_programs(1) * OWN
 
 
 @triton.jit
-def _bounds(tensor, at, T):
-    """This sequence's `starts` or `ends`, at positions `at`."""
-    return tl.load(tensor + tl.program_id(2) * T + tl.minimum(at, T - 1))
+def _bounds(tensor, head, at, T):
+    """A sequence's `starts` or `ends`, at positions `at`."""
+    return tl.load(tensor + head[0] * T + tl.minimum(at, T - 1))
 
 
 @triton.jit
 def _attention_forward(
     Q, K, V, Y, log_sums, starts, sq, sk, sv, sy, T, end, scale,
-    D: tl.constexpr, GROUP: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, GROUP: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN  # the longest walks start first
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * OWN  # the longest walks start first
     rows = first + tl.arange(0, OWN)
-    h, H, kv = tl.program_id(1), tl.num_programs(1), tl.program_id(1) // GROUP
+    h = _own_head(H)
+    kv = h[0], h[1] // GROUP
     q = _load(Q, sq, h, rows, end, D)
     earliest = 0
     if starts is not None:
-        own_start = _bounds(starts, rows, T)
-        earliest = _bounds(starts, first, T) // STEP * STEP
+        own_start = _bounds(starts, h, rows, T)
+        earliest = _bounds(starts, h, first, T) // STEP * STEP
     top = tl.full([OWN], -1e30, tl.float32)  # each row's highest score so far
     total = tl.zeros([OWN], tl.float32)  # its sum of 2^(score - top)
     y = tl.zeros([OWN, D], tl.float32)  # its values, weighted by the same
@@ -92,12 +102,13 @@ def _attention_forward(
 @triton.jit
 def _attention_queries(
     Q, K, V, Y, dY, dQ, log_sums, means, starts, sq, sk, sv, sy, sd, sg, T, end, scale,
-    D: tl.constexpr, GROUP: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, GROUP: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The queries' gradient, by the same walk as forward."""
-    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * OWN
     rows = first + tl.arange(0, OWN)
-    h, H, kv = tl.program_id(1), tl.num_programs(1), tl.program_id(1) // GROUP
+    h = _own_head(H)
+    kv = h[0], h[1] // GROUP
     q, dy = _load(Q, sq, h, rows, end, D), _load(dY, sd, h, rows, end, D)
     log_sum = tl.load(_per_row(log_sums, h, H, OWN) + rows)
     # Softmax's gradient is p * (dp - mean), where mean = sum(p * dp), which equals sum(y * dy).
@@ -105,8 +116,8 @@ def _attention_queries(
     tl.store(_per_row(means, h, H, OWN) + rows, mean)
     earliest = 0
     if starts is not None:
-        own_start = _bounds(starts, rows, T)
-        earliest = _bounds(starts, first, T) // STEP * STEP
+        own_start = _bounds(starts, h, rows, T)
+        earliest = _bounds(starts, h, first, T) // STEP * STEP
     dq = tl.zeros([OWN, D], tl.float32)
     for diagonal in tl.static_range(2):
         for start in range(first if diagonal else earliest, first + OWN * diagonal, STEP):
@@ -125,35 +136,36 @@ def _attention_queries(
 @triton.jit
 def _attention_keys(
     Q, K, V, dY, dK, dV, log_sums, means, ends, sq, sk, sv, sd, sg, T, end, scale,
-    D: tl.constexpr, GROUP: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, GROUP: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The keys' and values' gradients: own a tile of keys, and walk over the later queries."""
-    first = tl.program_id(0) * OWN
+    first = tl.program_id(1) * OWN
     columns = first + tl.arange(0, OWN)
-    kv, H = tl.program_id(1), tl.num_programs(1) * GROUP
+    kv = _own_head(H // GROUP)
     k, v = _load(K, sk, kv, columns, end, D), _load(V, sv, kv, columns, end, D)
     dk, dv = tl.zeros([OWN, D], tl.float32), tl.zeros([OWN, D], tl.float32)
     latest = T
     if ends is not None:
-        own_end = _bounds(ends, columns, T)
-        latest = _bounds(ends, first + OWN - 1, T)
-    for member in range(GROUP):
-        h = kv * GROUP + member
-        for later in tl.static_range(2):
-            for start in range(first + OWN * later, latest if later else first + OWN, STEP):
-                rows = start + tl.arange(0, STEP)
-                q, dy = _load(Q, sq, h, rows, end, D), _load(dY, sd, h, rows, end, D)
-                log_sum = tl.load(_per_row(log_sums, h, H, OWN) + rows)
-                mean = tl.load(_per_row(means, h, H, OWN) + rows)
-                p = tl.exp2(tl.dot(k, q.T) * (scale * LOG2E) - log_sum[None, :])  # (keys, queries)
-                if not later:
-                    p = tl.where(rows[None, :] >= columns[:, None], p, 0.0)
-                if ends is not None:
-                    p = tl.where(rows[None, :] < own_end[:, None], p, 0.0)
-                p = p.to(k.dtype)  # now, to free registers
-                dv = tl.dot(p, dy, dv)
-                d_scores = p * (tl.dot(v, dy.T) - mean[None, :]).to(k.dtype)
-                dk = tl.dot(d_scores, q, dk)
+        own_end = _bounds(ends, kv, columns, T)
+        latest = _bounds(ends, kv, first + OWN - 1, T)
+    for later in tl.static_range(2):
+        # The group's heads take turns in one loop. A loop around it would run out of registers.
+        start, stop = first + OWN * later, latest if later else tl.minimum(first + OWN, T)
+        for turn in range(tl.cdiv(stop - start, STEP) * GROUP):
+            h = kv[0], kv[1] * GROUP + turn % GROUP
+            rows = start + turn // GROUP * STEP + tl.arange(0, STEP)
+            q, dy = _load(Q, sq, h, rows, end, D), _load(dY, sd, h, rows, end, D)
+            log_sum = tl.load(_per_row(log_sums, h, H, OWN) + rows)
+            mean = tl.load(_per_row(means, h, H, OWN) + rows)
+            p = tl.exp2(tl.dot(k, q.T) * (scale * LOG2E) - log_sum[None, :])  # (keys, queries)
+            if not later:
+                p = tl.where(rows[None, :] >= columns[:, None], p, 0.0)
+            if ends is not None:
+                p = tl.where(rows[None, :] < own_end[:, None], p, 0.0)
+            p = p.to(k.dtype)  # now, to free registers
+            dv = tl.dot(p, dy, dv)
+            d_scores = p * (tl.dot(v, dy.T) - mean[None, :]).to(k.dtype)
+            dk = tl.dot(d_scores, q, dk)
     tl.store(_tile(dK, sg, kv, columns, D), dk * scale, columns[:, None] < T)
     tl.store(_tile(dV, sg, kv, columns, D), dv, columns[:, None] < T)
 
@@ -163,9 +175,10 @@ def _launch(kernel: Any, tile: tuple[Any, ...], tensors: list[Any], strided: lis
     B, H, T, D = strided[-1].shape
     group = tensors[0].shape[1] // tensors[1].shape[1]
     own, step, stages, registers = tile if D * tensors[0].itemsize <= 128 else SMALL
-    kernel[triton.cdiv(T, own), H, B](
+    together = math.gcd(B, TOGETHER)
+    kernel[together * H, triton.cdiv(T, own), B // together](
         *tensors, *(t.stride()[:3] for t in strided), T, T if T % own else None, D**-0.5,
-        D, group, own, step, num_warps=4, num_stages=stages, maxnreg=registers,
+        tensors[0].shape[1], D, group, own, step, num_warps=4, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
 
 

@@ -61,9 +61,9 @@ def test_flash_attention_is_the_formula(T, D, dtype):
     agree(torch.autograd.grad(y, qkv, dy), torch.autograd.grad(want, reference, dy.double()))
 
 
-@pytest.mark.parametrize("T", [33, 128])
-def test_flash_attention_shares_a_head_of_keys_among_its_group(T):
-    qkv, dy = draw(1, T, 8, 16), draw(1, 4, T, 16)
+@pytest.mark.parametrize(("B", "T"), [(6, 33), (1, 128)])
+def test_flash_attention_shares_a_head_of_keys_among_its_group(B, T):
+    qkv, dy = draw(B, T, 8, 16), draw(B, 4, T, 16)
     (reference,) = exact(qkv)
 
     y = attention.flash_attention(*qkv.transpose(1, 2).split([4, 2, 2], 1))
