@@ -12,7 +12,7 @@ from briskgpt.errors import UserError
 from engine.settings import Settings
 
 # compile turns them on
-KERNELS = ("loss", "update", "attention", "columns", "norm", "swiglu", "lora", "gelu", "overlap")
+KERNELS = tuple("loss update attention columns norm swiglu rope lora gelu overlap".split())
 REPAYS = 60.0  # seconds of training from which building kernels saves more time than it takes
 
 

@@ -11,6 +11,7 @@ targets.py                logits only for the tokens that have a target
 sharded.py                keeps the logits lazy under FSDP
 fuse.py                   with compile, places norm.py and mlp.py in Dynamo's graph of a block
 merge.py, stacked.py      with compile, one matmul for layers that share an input, and for LoRA
+rope.py                   with compile, rotary positions in place
 adamw.py                  clipping and AdamW in one pass
 graph.py, watch.py        the whole step as a CUDA graph, while nothing that Python decides changes
 fp8.py                    8-bit matmuls, on request

@@ -163,14 +163,19 @@ class FastForward(Forward):
         if "attention" in self.kernels:
             fuse.share_keys(graph)
         merge.merge_siblings(graph)
+        if "rope" in self.kernels:
+            from engine.fast.rope import fuse_rotations
+
+            fuse_rotations(graph)
         fuse.fuse_chunks(graph, self.linear)
         super().lower(graph)
 
 
 def _holds_its_neighbours(key: Tensor, value: Tensor) -> bool:
     """Whether `value` is a slice that alone would keep the unrotated queries and keys in memory."""
-    is_slice = value.untyped_storage().nbytes() > value.nbytes
-    return is_slice and value.requires_grad and value._base is not key._base
+    memory = value.untyped_storage()
+    alone = memory.data_ptr() != key.untyped_storage().data_ptr()
+    return alone and value.requires_grad and memory.nbytes() > value.nbytes
 
 
 def fastest_attention(query: Tensor, key_heads: int, dropout: float) -> str:

@@ -36,15 +36,28 @@ class Adapters:
         self.B = self.A.new_empty(sum(self.sizes), rank)
         self.As, self.Bs = self.A.split(rank), self.B.split(self.sizes)
         self.parameters = [*As, *Bs]
-        with torch.no_grad():
-            torch._foreach_copy_([*self.As, *self.Bs], self.parameters)
+        self.layers = layers
         self.gradients: list[Tensor] | None = None
+
+    def merge(self, merged: tuple[Tensor, ...]) -> None:
+        """Fill each layer's part of the matrix, and on the way self.A and self.B."""
+        merge = reference_merge
+        if self.kernel:
+            from engine.kernels.lora import merge
+        for (W, A, B, scale), *outs in zip(self.layers, merged, self.As, self.Bs, strict=True):
+            merge(W, A, B, scale, outs)
 
     def backward(self, x: Tensor, dy: Tensor) -> None:
         """Work out the gradients from the matrix's input and its output's gradient."""
         operands = x, dy, self.A, self.B, self.sizes, self.scale
         dA, dB = (_quickest(*operands) if self.kernel else reference_gradients)(*operands)
         self.gradients = [*dA.chunk(len(self.sizes)), *dB.split(self.sizes)]
+
+
+def reference_merge(W: Tensor, A: Tensor, B: Tensor, scale: float, outs: list[Tensor]) -> None:
+    """Round W + scale * B @ A, A and B into `outs`."""
+    merged, rounded_A, rounded_B = outs
+    merged.copy_(W).addmm_(rounded_B.copy_(B), rounded_A.copy_(A), alpha=scale)
 
 
 def reference_gradients(
@@ -75,15 +88,16 @@ class Stack:
         first = self.weights[0]
         matrix = first.new_empty(sum(self.sizes), first.shape[1], dtype=dtype)
         parts = matrix.split(self.sizes)
-        torch._foreach_copy_(parts, self.weights)
         if adapters := self.adapters:
-            for part, A, B in zip(parts, adapters.As, adapters.Bs, strict=True):
-                part.addmm_(B, A, alpha=adapters.scale)
+            adapters.merge(parts)
+        else:
+            for part, weight in zip(parts, self.weights, strict=True):
+                part.copy_(weight)  # quicker than _foreach_copy_, whose few blocks fill no GPU
         return matrix
 
 
 def stacked(layers: list[Layer], dtype: torch.dtype, kernel: bool) -> Tensor:
-    """`kernel` allows the one in kernels/lora.py."""
+    """`kernel` allows those in kernels/lora.py."""
     adapters = Adapters(layers, dtype, kernel) if len(layers[0]) > 1 else None
     stack = Stack([layer[0] for layer in layers], adapters)
     handle = _Stack.apply(stack, *(adapters.parameters if adapters else stack.weights))

@@ -1,7 +1,7 @@
-"""The gradients of LoRA's A and B in one launch. Reference: stacked.reference_gradients.
+"""LoRA's W + B @ A in one launch, and A's and B's gradients in another. References: stacked.py.
 
-Their four thin matmuls do little but read x and dy, twice each. Here a program takes some tokens
-through all four: it reads dy once, and x's second reading may still find it in the cache.
+The gradients' four thin matmuls do little but read x and dy, twice each. Here a program takes some
+tokens through all four: it reads dy once, and x's second reading may still find it in the cache.
 """
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 Tile = tuple[int, int, int, int]  # tokens, columns, warps, pipeline stages
 TILES: list[Tile] = [(256, 64, 8, 3), (128, 128, 8, 3), (128, 64, 4, 3)]
+MERGE_TILE = 64
 MAX_RANK = 64  # of all the adapters that read one input. Wider matmuls are no longer thin
 
 
@@ -64,3 +65,30 @@ def adapter_gradients(
         K, edges, len(sizes), B.shape[1], ranks, rows, block, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return dA.view_as(A), dB.view_as(B)
+
+
+@triton.jit
+def _merge(
+    W, A, B, merged, rounded_A, rounded_B, scale,
+    N: tl.constexpr, K: tl.constexpr, RANK: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    n = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    k = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    weight, update = tl.load(W + n * K + k, (n < N) & (k < K)), tl.zeros([TILE, TILE], tl.float32)
+    for start in range(0, RANK, 16):
+        down, across = start + tl.arange(0, 16)[:, None], start + tl.arange(0, 16)[None, :]
+        in_A, in_B = (down < RANK) & (k < K), (n < N) & (across < RANK)
+        a = tl.load(A + down * K + k, in_A, 0.0).to(merged.dtype.element_ty)
+        b = tl.load(B + n * RANK + across, in_B, 0.0).to(a.dtype)
+        if tl.program_id(1) == 0:
+            tl.store(rounded_A + down * K + k, a, in_A)
+        if tl.program_id(0) == 0:
+            tl.store(rounded_B + n * RANK + across, b, in_B)
+        update = tl.dot(b, a, update)
+    tl.store(merged + n * K + k, weight + scale * update, (n < N) & (k < K))
+
+
+def merge(W: Tensor, A: Tensor, B: Tensor, scale: float, outs: list[Tensor]) -> None:
+    (N, K), inputs = W.shape, (t.contiguous() for t in (W, A, B))
+    grid = triton.cdiv(K, MERGE_TILE), triton.cdiv(N, MERGE_TILE)
+    _merge[grid](*inputs, *outs, scale, N, K, len(A), MERGE_TILE)

@@ -114,6 +114,33 @@ def test_compiled_llama_blocks_train_as_plain_does(changes):
     assert_same_training(tiny_model("llama", n_kv_head=1, **extras), True, **changes)
 
 
+def turned_back(x, cos, sin):
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos + b * sin, b * cos - a * sin], dim=-1).to(x.dtype)
+
+
+ROTATIONS = {
+    "as shipped": llama.rotate,
+    "other mathematics": turned_back,
+    "its input is read again": lambda x, *angles, rotate=llama.rotate: rotate(x, *angles) + x,
+    "its input is kept": lambda x, *angles, rotate=llama.rotate: rotate(x.tanh(), *angles),
+    "its gradient is shared": lambda x, *angles, rotate=llama.rotate: rotate(x, *angles) + 1,
+}
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_rope_is_in_place_only_where_nothing_could_tell(name, monkeypatch):
+    from engine.fast import rope
+
+    calls = spy(monkeypatch, rope, "rotate_")
+    monkeypatch.setattr(llama, "rotate", ROTATIONS[name])
+    model = tiny_model("llama", n_layer=1, n_kv_head=1)
+    assert_same_training(model, True, kernels=("rope",), recompute=name == "as shipped")
+    assert bool(calls) == (name == "as shipped")
+
+
 @needs_triton
 @pytest.mark.parametrize("recompute", [False, True])
 def test_training_can_use_our_attention(recompute, monkeypatch):

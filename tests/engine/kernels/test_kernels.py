@@ -11,13 +11,14 @@ from torch import nn
 from engine.attention import Examples, formula
 from engine.fast import adamw, linear_cross_entropy, single_pass_softmax
 from engine.fast.linear import join
-from engine.fast.stacked import reference_gradients
+from engine.fast.stacked import reference_gradients, reference_merge
 from engine.kernels.tune import can_overlap
-from model import generate
+from model import generate, llama
 
 pytest.importorskip("triton")
 from engine.fast.mlp import MLP, GatedMLP  # noqa: E402
 from engine.fast.norm import add_norm  # noqa: E402
+from engine.fast.rope import Rotate  # noqa: E402
 from engine.kernels import attention, decode, gelu, lora, loss, pick, quantise, swiglu  # noqa: E402
 
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -137,6 +138,32 @@ def test_the_adapters_gradients_are_autograds(sizes, rank, tile):
     way = reference_gradients if tile == "torch" else partial(lora.adapter_gradients, tile)
 
     agree(way(x, dy, A, B, sizes, 0.7), torch.autograd.grad(y, references, dy.double()))
+
+
+@pytest.mark.parametrize("merge", [lora.merge, reference_merge])
+@pytest.mark.parametrize("rank", [3, 16, 40])
+@torch.no_grad()
+def test_merging_an_adapter_is_addmm(rank, merge):
+    W, A, B = draw(70, 136), weight(rank, 136), weight(70, rank)
+    outs = [torch.full_like(t, torch.nan, dtype=DTYPE) for t in (W, A, B)]
+
+    merge(W, A, B, 0.7, outs)
+
+    agree(outs, [torch.addmm(*exact(W, B, A), alpha=0.7), *exact(A, B)])
+
+
+@pytest.mark.parametrize("D", [6, 64])
+def test_rope_in_place_is_rotate_and_leaves_its_neighbours_alone(D):
+    qkv, dy = draw(2, 37, 5, D), draw(2, 3, 37, D).transpose(1, 2).detach()
+    angles = 9 * torch.randn(37, 1, D // 2, device=DEVICE)
+    (reference,) = exact(qkv)
+    want = llama.rotate(reference[:, :, 1:4], angles.cos(), angles.sin())
+    gradient = torch.autograd.grad(want, reference, dy.double())
+
+    y = Rotate.apply(qkv[:, :, 1:4], angles.cos(), angles.sin())
+
+    agree([y, qkv[:, :, ::4]], [want, reference[:, :, ::4]])
+    agree(torch.autograd.grad(y, qkv, dy), gradient)
 
 
 @pytest.mark.parametrize("lengths", [[1] * 9, [5, 64, 1, 70], [64, 64, 3], [130, 7]], ids=str)
