@@ -38,9 +38,8 @@ def sizes_of(model: nn.Module) -> Sizes:
     gated = any(name.endswith("gate_proj") for name, _ in blocks.named_modules())
     heads = getattr(config, "n_head", 1)
     kv_heads = getattr(config, "n_kv_head", 0) or heads
-    return Sizes(
-        len(blocks) or 1, C, V, heads, kv_heads, width, gated, isinstance(model, GPT | Llama)
-    )
+    known = isinstance(model, GPT | Llama)
+    return Sizes(len(blocks) or 1, C, V, heads, kv_heads, width, gated, known)
 
 
 def padded(V: int) -> int:

@@ -26,6 +26,8 @@ from torch import Tensor
 # registers a thread (168 lets three programs share a multiprocessor, on any GPU).
 FORWARD, QUERIES, KEYS = (64, 64, 3, None), (64, 64, 2, None), (64, 64, 2, 168)
 SMALL = 32, 32, 2, None  # for fp32 and for wide heads, whose tiles take more shared memory
+# With grouped heads a tile of keys has a long walk, and the GPU would idle while the last ones end.
+# So this many sequences start their longest walks together. More would not fit in the cache.
 TOGETHER = 8
 LOG2E = tl.constexpr(1.4426950408889634)
 
@@ -175,7 +177,7 @@ def _launch(kernel: Any, tile: tuple[Any, ...], tensors: list[Any], strided: lis
     B, H, T, D = strided[-1].shape
     group = tensors[0].shape[1] // tensors[1].shape[1]
     own, step, stages, registers = tile if D * tensors[0].itemsize <= 128 else SMALL
-    together = math.gcd(B, TOGETHER)
+    together = math.gcd(B, TOGETHER) if group > 1 else 1
     kernel[together * H, triton.cdiv(T, own), B // together](
         *tensors, *(t.stride()[:3] for t in strided), T, T if T % own else None, D**-0.5,
         tensors[0].shape[1], D, group, own, step, num_warps=4, num_stages=stages, maxnreg=registers,

@@ -72,7 +72,7 @@ SMOL, QWEN = (30, 576, 9, 3, 1536, 50304), (24, 896, 14, 2, 4864, 151936)
 
 
 @pytest.mark.parametrize(
-    ("shape", "flags", "measured"),  # torch's peak in GiB, on an H200
+    ("shape", "flags", "measured"),  # torch's peak in GiB, on an H100
     [
         (None, "", 9.81),
         (None, "--dtype=float16", 13.20),
@@ -80,7 +80,8 @@ SMOL, QWEN = (30, 576, 9, 3, 1536, 50304), (24, 896, 14, 2, 4864, 151936)
         (SMOL, "", 15.81),
         (SMOL, "--lora_rank=16", 14.52),
         ((16, 2048, 32, 8, 8192, 128256), "--lora_rank=16 --batch_size=16", 19.16),
-        (QWEN, "--fp8=True --batch_size=64 --micro_batch_size=16", 22.17),
+        (QWEN, "--batch_size=512", 55.45),
+        (QWEN, "--fp8=True --batch_size=512", 60.72),
     ],
 )
 def test_memory_is_within_a_twentieth_of_measured_peaks(estimate, tmp_path, shape, flags, measured):
@@ -90,6 +91,11 @@ def test_memory_is_within_a_twentieth_of_measured_peaks(estimate, tmp_path, shap
     found = estimate(f"{source} {step} {flags} --card=H200")
 
     assert found["total_bytes"] / 2**30 == pytest.approx(measured, rel=0.05)
+
+
+def test_so_is_that_of_a_model_with_a_block_of_its_own(estimate):
+    found = estimate(f"{ROOT / 'config/train_speedrun.py'} --compile=True --card=H100")
+    assert found["total_bytes"] / 2**30 == pytest.approx(4.46, rel=0.05)
 
 
 def test_fp8_leaves_the_blocks_of_openais_weights_as_they_are(estimate):
