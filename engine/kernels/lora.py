@@ -17,10 +17,11 @@ MAX_RANK = 64  # of all the adapters that read one input. Wider matmuls are no l
 
 @triton.jit
 def _adapter_gradients(
-    xs, dys, A, B, dA, dB, M, scale,
-    K: tl.constexpr, EDGES: tl.constexpr, LAYERS: tl.constexpr, RANK: tl.constexpr,
+    xs, dys, A, B, dA, dB, M, scale, K,
+    EDGES: tl.constexpr, LAYERS: tl.constexpr, RANK: tl.constexpr,
     RANKS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """K is no constant: Triton 3.6 builds a wrong kernel if it sees that one block spans x."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     xs, dys = xs + rows * K, dys + rows * EDGES[LAYERS]
     block, r = tl.arange(0, BLOCK), tl.arange(0, RANKS)

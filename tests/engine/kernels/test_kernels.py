@@ -128,9 +128,10 @@ def test_overlapped_swiglu_is_right_in_every_value_over_many_tiles_a_program(M, 
 
 @pytest.mark.parametrize("tile", [*lora.TILES, "torch"], ids=str)
 @pytest.mark.parametrize(("sizes", "rank"), [([40], 3), ([130, 24, 24], 16), ([64, 64], 8)])
-def test_the_adapters_gradients_are_autograds(sizes, rank, tile):
-    x, dy = draw(300, 136), draw(300, sum(sizes))
-    A, B = draw(len(sizes) * rank, 136), draw(sum(sizes), rank)
+@pytest.mark.parametrize("inputs", [24, 64, 136])
+def test_the_adapters_gradients_are_autograds(inputs, sizes, rank, tile):
+    x, dy = draw(300, inputs), draw(300, sum(sizes))
+    A, B = draw(len(sizes) * rank, inputs), draw(sum(sizes), rank)
     references = exact(A, B)
     layers = zip(references[0].split(rank), references[1].split(sizes), strict=True)
     y = torch.cat([0.7 * x.double() @ a.T @ b.T for a, b in layers], 1)
