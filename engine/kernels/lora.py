@@ -58,6 +58,9 @@ def adapter_gradients(
     tile: Tile, x: Tensor, dy: Tensor, A: Tensor, B: Tensor, sizes: list[int], scale: float
 ) -> tuple[Tensor, Tensor]:
     (M, K), (rows, block, warps, stages) = x.shape, tile
+    if len(sizes) == 1 and sizes[0] < K:  # x and dy can swap roles: read the narrower one twice
+        dB, dA = adapter_gradients(tile, dy, x, B.T.contiguous(), A.T.contiguous(), [K], scale)
+        return dA.T, dB.T
     dA, dB = x.new_zeros(A.numel() + B.numel(), dtype=torch.float32).split([A.numel(), B.numel()])
     edges = tuple(sum(sizes[:i]) for i in range(len(sizes) + 1))
     ranks = max(16, triton.next_power_of_2(len(A)))
