@@ -3,6 +3,7 @@ import socket
 
 import huggingface_hub
 import pytest
+from conftest import ROOT
 from runs import files, refused
 
 from briskgpt import estimate_gpu_memory_gb
