@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 base = sys.modules["torch.optim.optimizer"]  # torch.optim hides it
-SMALL = 2**14  # elements, below which a parameter is not worth a kernel launch of its own
+SMALL = 2**16  # elements, below which a parameter is not worth a kernel launch of its own
 
 
 def spare_dynamo_import() -> None:

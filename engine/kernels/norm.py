@@ -1,6 +1,8 @@
 """A residual add, the bias before it and the LayerNorm or RMSNorm after it: one kernel each way.
 
 Reference: total = x + (branch + bias); norm(total).
+
+Both start from the last rows, which the kernel before them has left in the cache.
 """
 
 import torch
@@ -22,7 +24,8 @@ def _add_norm(
     xs, branches, branch_bias, gain, shift, totals, ys, stats, N, eps,
     CENTRE: tl.constexpr, C: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     at, inside = rows * C + columns, (rows < N) & (columns < C)
     x = tl.load(xs + at, inside, 0.0).to(tl.float32)
@@ -55,7 +58,7 @@ def _add_norm_backward(
     shift_sum = tl.zeros([1, BLOCK], tl.float32)
     bias_sum = tl.zeros([1, BLOCK], tl.float32)
     for first in tl.range(tl.program_id(0) * ROWS, N, tl.num_programs(0) * ROWS, num_stages=3):
-        rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        rows = (N - 1) // ROWS * ROWS - first + tl.arange(0, ROWS)[:, None].to(tl.int64)
         at, inside = rows * C + columns, (rows < N) & (columns < C)
         mean = tl.load(stats + rows * 2, rows < N, 0.0) if CENTRE else 0.0
         rstd = tl.load(stats + rows * 2 + 1, rows < N, 0.0)

@@ -17,7 +17,8 @@ def _rotate(
     T: tl.constexpr, H: tl.constexpr, HALF: tl.constexpr, SIGN: tl.constexpr,
     HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    head, d = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows are still in the cache
+    head, d = tile * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     b, t, inside = head // (H * T), head // H % T, (head < count) & (d < HALF)
     xs += b.to(tl.int64) * strides[0] + t * strides[1] + head % H * strides[2] + d
     cos, sin = tl.load(cosines + t * HALF + d, inside), SIGN * tl.load(sines + t * HALF + d, inside)
