@@ -17,18 +17,19 @@ MAX_RANK = 64  # of all the adapters that read one input. Wider matmuls are no l
 
 @triton.jit
 def _adapter_gradients(
-    xs, dys, A, B, dA, dB, M, scale, K,
-    EDGES: tl.constexpr, LAYERS: tl.constexpr, RANK: tl.constexpr,
+    xs, dys, A, B, dA, dB, M, scale,
+    K: tl.constexpr, EDGES: tl.constexpr, LAYERS: tl.constexpr, RANK: tl.constexpr,
     RANKS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """K is no constant: Triton 3.6 builds a wrong kernel if it sees that one block spans x."""
+    # Two blocks at least: where one spans x, Triton 3.6 builds a kernel with wrong results.
+    SPAN: tl.constexpr = max((K + BLOCK - 1) // BLOCK, 2) * BLOCK
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     xs, dys = xs + rows * K, dys + rows * EDGES[LAYERS]
     block, r = tl.arange(0, BLOCK), tl.arange(0, RANKS)
     real = r[:, None] < LAYERS * RANK
 
     inner = tl.zeros([ROWS, RANKS], tl.float32)  # x @ A.T
-    for start in range(0, K, BLOCK):
+    for start in range(0, SPAN, BLOCK):
         k = (start + block)[None, :]
         x = tl.load(xs + k, (rows < M) & (k < K), 0.0)
         inner = tl.dot(x, tl.load(A + r[:, None] * K + k, real & (k < K), 0.0).T, inner)
@@ -46,8 +47,8 @@ def _adapter_gradients(
             tl.atomic_add(dB + at, tl.dot(dy.T, inner), wanted, sem="relaxed")
     d_inner = (d_inner * scale).to(A.dtype.element_ty)
 
-    for done in range(0, K, BLOCK):  # from the end, which was read last
-        k = ((K - 1) // BLOCK * BLOCK - done + block)[None, :]
+    for done in range(0, SPAN, BLOCK):  # from the end, which was read last
+        k = (SPAN - BLOCK - done + block)[None, :]
         x = tl.load(xs + k, (rows < M) & (k < K), 0.0)
         tl.atomic_add(
             dA + r[:, None] * K + k, tl.dot(x.T, d_inner).T, real & (k < K), sem="relaxed"
