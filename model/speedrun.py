@@ -74,7 +74,7 @@ class Attention(nn.Module):
             before = seen[:, place.positions - 1]
         D = k.shape[-1]
         rotated = torch.arange(D, device=k.device) % (D // 2) < D // 4
-        return k.where(rotated, before * place.follows)
+        return k.where(rotated, before * place.follows.to(k.dtype))
 
     def forward(
         self, x: Tensor, values: Tensor | None, place: Place, cache: Cache | None

@@ -83,12 +83,15 @@ class Inference:
             logits = lazy_logits(x, weight)
             return logits if bias is None else logits + bias
 
+        def attention_by_kernel(*args: Any, **options: Any) -> Tensor:
+            if len({t.dtype for t in args[:3]}) > 1:  # in training, autocast rounds them alike
+                args = *(t.to(self.dtype) for t in args[:3]), *args[3:]
+            return attend(attention, examples, *args, **options)
+
         stand_ins: dict[Any, Any] = dict(fused.STAND_INS) if fused else {}
         stand_ins[F.linear] = linear
         if examples or attention != "auto":
-            stand_ins[F.scaled_dot_product_attention] = lambda *a, **k: attend(
-                attention, examples, *a, **k
-            )
+            stand_ins[F.scaled_dot_product_attention] = attention_by_kernel
         if examples:
             stand_ins[F.embedding] = lambda x, *a, **k: F.embedding(examples.restart(x), *a, **k)
         swap = Substitute(self.copies, stand_ins, (fused.Pending,) if fused else ())

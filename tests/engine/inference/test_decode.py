@@ -96,6 +96,31 @@ def banned_and_capped(model, tokens, cache=None):
     return 30 * torch.tanh(logits / 30)
 
 
+def keys_in_fp32(attn, x, cache=None):
+    q, k, v = (t.unflatten(2, (2, 16)).transpose(1, 2) for t in attn.c_attn(x).chunk(3, -1))
+    k = k * torch.ones(16, device=x.device)
+    if cache is None:
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    else:
+        y = cache.attend(attn, q, k, v)
+    return attn.c_proj(y.transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("arch", ["gpt2", "speedrun"])
+def test_a_model_that_mixes_precisions_in_attention_samples_in_bf16(arch, static, monkeypatch):
+    monkeypatch.setattr(gpt.Attention, "forward", keys_in_fp32)
+    model = tiny_model(arch, block_size=8)
+    decoder = Decoder(Inference(model, DEVICE, torch.bfloat16), steady=static)
+
+    tokens = [1, 2, 3] + text(decoder, [1, 2, 3], 1, 8, Sampling(0))[0]
+
+    for i in range(3, len(tokens)):  # past the context too
+        logits = model(torch.tensor([tokens[:i][-8:]]))[0, -1]
+        assert logits.max() - logits[tokens[i]] < 0.1
+    assert not decoder.stepped_aside
+
+
 def squared_relu(mlp, x):
     return mlp.c_proj(F.relu(mlp.c_fc(x)).square())
 
