@@ -6,7 +6,7 @@ intermediate values nothing else reads. So a changed block keeps each kernel tha
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,12 @@ def calls(node: Any, function: Any) -> bool:
 def arguments(node: Any, names: tuple[str, ...]) -> list[Any]:
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     return [given.get(name) for name in names]
+
+
+def runs(graph: fx.Graph, length: int) -> Iterator[tuple[fx.Node, ...]]:
+    """Each run of `length` operations in a row, in the graph as it is now."""
+    nodes = operations(graph)
+    return zip(*(nodes[i:] for i in range(length)), strict=False)
 
 
 def feeds(node: Any, user: Any) -> bool:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from engine.compile import example, name_of, operations
-from engine.fast.fuse import LINEAR, arguments, calls, feeds, replace
+from engine.fast.fuse import LINEAR, arguments, calls, feeds, replace, runs
 
 VIEWS = {"transpose", "permute", "chunk", "split", "unbind", "getitem", "to", "float", "flatten"}
 VIEWS |= {"reshape", "unsqueeze", "squeeze", "unflatten", "narrow", "movedim", "detach", "expand"}
@@ -19,8 +19,7 @@ VIEWS |= {"reshape", "unsqueeze", "squeeze", "unflatten", "narrow", "movedim", "
 
 def merge_adapters(graph: fx.Graph) -> None:
     """linear(x, W, b) + linear(linear(x, A) * scale, B), with W frozen."""
-    nodes = operations(graph)
-    for base, down, scaled, up, total in zip(*(nodes[i:] for i in range(5)), strict=False):
+    for base, down, scaled, up, total in runs(graph, 5):
         if not all(calls(node, F.linear) for node in (base, down, up)):
             continue
         if not (calls(scaled, operator.mul) and calls(total, operator.add)):
@@ -81,9 +80,8 @@ def merge_siblings(graph: fx.Graph) -> None:
 
 def fuse_gated_mlps(graph: fx.Graph, gated_mlp: Callable[..., Any]) -> None:
     """down(silu(gate(x)) * up(x))"""
-    nodes = operations(graph)
     kinds = F.linear, F.silu, F.linear, operator.mul, F.linear
-    for run in zip(*(nodes[i:] for i in range(5)), strict=False):
+    for run in runs(graph, 5):
         gate, silu, up, hidden, down = run
         if not all(map(calls, run, kinds)) or any(len(node.users) != 1 for node in run[:4]):
             continue

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from engine.compile import example, name_of, operations
-from engine.fast.fuse import calls, replace
+from engine.compile import example, name_of
+from engine.fast.fuse import calls, replace, runs
 from engine.fast.linear import first_order_only
 from engine.kernels.rope import rotate_
 
@@ -30,8 +30,7 @@ class Rotate(torch.autograd.Function):
 
 
 def fuse_rotations(graph: fx.Graph) -> None:
-    nodes = operations(graph)
-    for run in zip(*(nodes[i:] for i in range(11)), strict=False):
+    for run in runs(graph, 11):
         operands = _rotation(run)
         if operands and _only_linear_before(operands[0]) and _only_attention_after(run[-1]):
             replace(list(run), Rotate.apply, *operands)

@@ -5,7 +5,7 @@ operations that follow join it while they fit the kernel. Reference: those opera
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -73,6 +73,10 @@ def _fits(x: Tensor, *weights: Tensor | None) -> bool:
     return stored and 0 < x.numel() <= MAX_ROWS * x.shape[-1]
 
 
+def _is_pending_norm(x: Tensor) -> TypeGuard[Pending]:
+    return isinstance(x, Pending) and not x.layer and x.value is None
+
+
 def _real(x: Tensor) -> Tensor:
     return x.compute("") if isinstance(x, Pending) else x
 
@@ -80,7 +84,7 @@ def _real(x: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     if weight.shape[1:] != x.shape[-1:] or not _fits(x, weight, bias):
         return NotImplemented
-    if isinstance(x, Pending) and not x.layer and x.value is None:
+    if _is_pending_norm(x):
         x.check()
         return _pending(x.x, x.norm, (weight, bias))
     return _pending(_real(x), None, (weight, bias))
@@ -88,7 +92,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 
 def head(x: Tensor, matrix: Tensor) -> Tensor:
     """One sample's logits (1, V), with the last norm if that is still to do."""
-    if isinstance(x, Pending) and not x.layer and x.value is None:
+    if _is_pending_norm(x):
         return x.launch((matrix, None))[0]
     return F.linear(x, matrix)[0]
 

@@ -35,8 +35,10 @@ def _tile(M: int, N: int, K: int) -> tuple[int, int, int]:
 
     As few warps as can hold the weights in registers: more would crowd out the next kernel.
     """
+    if M == 1 and N > 1024 and K <= 768:
+        return 4, 256, 1
     if M == 1:
-        return (4 if N > 1024 and K <= 768 else 2, 256, 1) if K <= 1024 else (2, 1024, 4)
+        return (2, 256, 1) if K <= 1024 else (2, 1024, 4)
     if K <= 2048:
         return (16, 256, 4) if K <= 768 else (32, 256, 8)
     return 8, 1024, 4 if K <= 3072 else 8

@@ -11,16 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS, COLUMNS, WARPS = 64, 64, 4
+TILE, WARPS = 64, 4
 LARGE = 2**22  # elements, from which a matrix is sampled
 STRIDE = 15  # between sampled tiles of rows: odd, so that they lie anywhere in a sequence
 SPARE = {torch.float8_e4m3fn: 4.0, torch.float8_e5m2: 16.0}
 
 
 @triton.jit
-def _tile(first_row, M, N: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    rows = (first_row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+def _tile(first_row, M, N: tl.constexpr, TILE: tl.constexpr):
+    rows = (first_row + tl.arange(0, TILE)[:, None]).to(tl.int64)
+    columns = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
     return rows, columns, (rows < M) & (columns < N)
 
 
@@ -51,14 +51,13 @@ def _values(source, d_hidden, rows, columns, inside, W: tl.constexpr, GATED: tl.
 @triton.jit
 def _quantise(
     source, d_hidden, plain, transposed, found, M, stride, spare, highest,
-    W: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    PASS: tl.constexpr,
+    W: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, PASS: tl.constexpr,
 ):  # fmt: skip
     """`found` gets the scale, the sample's largest value, and any that did not fit."""
     limit = tl.load(found + 2) if PASS == "again" else tl.load(found + 1) * spare + 1e-20
-    end, step = M if limit > 0 else 0, stride * ROWS
+    end, step = M if limit > 0 else 0, stride * TILE
     for first in tl.range(tl.program_id(1) * step, end, tl.num_programs(1) * step, num_stages=1):
-        rows, columns, inside = _tile(first, M, W, ROWS, COLUMNS)
+        rows, columns, inside = _tile(first, M, W, TILE)
         tiles = _values(source, d_hidden, rows, columns, inside, W, GATED)
         largest = tl.max(tl.maximum(tl.abs(tiles[0]), tl.abs(tiles[len(tiles) - 1])))
         if PASS == "sample":
@@ -88,10 +87,10 @@ def quantise(
     found = x.new_zeros(3, dtype=torch.float32)
     sampled = M * N >= LARGE
     tensors = x.contiguous(), d_hidden, plain, transposed, found
-    constants = SPARE[dtype] if sampled else 1.0, torch.finfo(dtype).max, W, gated, ROWS, COLUMNS
+    constants = SPARE[dtype] if sampled else 1.0, torch.finfo(dtype).max, W, gated, TILE
 
     def launch(name: str, stride: int = 1, down: int = 2**16 - 1) -> None:
-        grid = triton.cdiv(W, COLUMNS), min(down, triton.cdiv(M, ROWS * stride))
+        grid = triton.cdiv(W, TILE), min(down, triton.cdiv(M, TILE * stride))
         _quantise[grid](*tensors, M, stride, *constants, name, num_warps=WARPS)
 
     launch("sample", STRIDE if sampled else 1)
@@ -103,7 +102,7 @@ def quantise(
 
 @triton.jit
 def _transpose(source, transposed, M, N: tl.constexpr, TILE: tl.constexpr):
-    rows, columns, inside = _tile(tl.program_id(1) * TILE, M, N, TILE, TILE)
+    rows, columns, inside = _tile(tl.program_id(1) * TILE, M, N, TILE)
     x = tl.load(source + rows * N + columns, inside)
     tl.store(transposed + columns.to(tl.int64) * M + rows, x, inside)
 

@@ -73,7 +73,7 @@ SMOL, QWEN = (30, 576, 9, 3, 1536, 50304), (24, 896, 14, 2, 4864, 151936)
 
 
 @pytest.mark.parametrize(
-    ("shape", "flags", "measured"),  # torch's peak in GiB, on an H100
+    ("shape", "flags", "measured"),  # torch's peak in GiB, on an H100 or H200
     [
         (None, "", 9.81),
         (None, "--dtype=float16", 13.20),
