@@ -8,7 +8,11 @@ import sys
 
 from briskgpt.engine.shipped import PACKAGE, TABLE, fingerprints
 
-ONLY = {"train.py": "train_step", "model/token_rows.py": "TokenRows."}  # of these files
+ONLY = {  # of these files
+    "train.py": "train_step",
+    "model/token_rows.py": "TokenRows.",
+    "model/foreign.py": "ForeignWithHead.head",
+}
 FILES = [*ONLY, "engine/plain.py", "engine/muon.py"]
 MODELS = "gpt", "llama", "speedrun", "lora*", "cache", "generate"
 FILES += [f"model/{p.name}" for name in MODELS for p in sorted(PACKAGE.glob(f"model/{name}.py"))]

@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from briskgpt.engine.swap import autocast
 
-BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
+BACKENDS = {  # cuDNN plans for a second or two at each new shape, so it is no stand-in for another
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
     "math": SDPBackend.MATH,
 }
 
@@ -69,7 +69,8 @@ def attend(
     With `bounds`, the caller knows that the mask is the one that they describe.
     """
     causal = bounds or (is_causal and attn_mask is None)
-    if kernel == "triton" and causal and not dropout_p and options.get("scale") is None:
+    scaled_as_usual = options.get("scale") in (None, query.shape[-1] ** -0.5)
+    if kernel == "triton" and causal and not dropout_p and scaled_as_usual:
         from briskgpt.engine.kernels.attention import flash_attention, supports
 
         if supports(query, key, value, options.get("enable_gqa", False)):

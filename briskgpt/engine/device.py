@@ -14,6 +14,7 @@ from briskgpt.errors import UserError, notice
 # compile turns them on
 KERNELS = tuple("loss attention columns norm swiglu rope lora gelu overlap".split())
 WORTH_COMPILING = 60.0  # seconds of training from which kernels save more than building them takes
+WORTH_LOADING = 20.0  # the same for kernels that an earlier run has built
 AMD_BF16 = r"gfx(908|90a|9[4-9].|1[1-9]..)"  # Instinct from the MI100 on, and Radeon from RDNA 3
 # Before this, a matmul whose inner size is over 32,768, as in the head's backward pass, is wrong on
 # an M1 or M2 (PyTorch issues 177116 and 193487).
@@ -153,11 +154,12 @@ def choose_dtype(hw: Hardware, asked: str, width: int) -> tuple[str, str]:
     return asked, f"asked for; it will be slow, since {why}" if slow else "asked for"
 
 
-def choose(hw: Hardware, s: Settings, seconds: float = float("inf")) -> Plan:
-    """Settle every `auto`, for a run that should take about `seconds`."""
+def choose(hw: Hardware, s: Settings, seconds: float = float("inf"), built: bool = False) -> Plan:
+    """Settle every `auto`, for a run of about `seconds`, whose kernels may be `built` already."""
     dtype, dtype_why = choose_dtype(hw, s.dtype, s.n_embd)
     fast, fast_why = _settle(s.fast, "", "the default here")
     brief = seconds < WORTH_COMPILING
+    worth_it = s.fp8 or seconds >= (WORTH_LOADING if built else WORTH_COMPILING)
 
     impossible = _first(
         ((0, 0) < hw.capability < (7, 0), "it needs compute capability 7.0"),
@@ -168,7 +170,7 @@ def choose(hw: Hardware, s: Settings, seconds: float = float("inf")) -> Plan:
     unwise = _first(
         (not hw.cuda, "it gains little without a CUDA card"),
         (s.deterministic, "deterministic runs use torch's own kernels"),
-        (brief and not s.fp8, "the run is too short to gain by it"),
+        (not worth_it, "the run is too short to gain by it"),
     )
     compile, compile_why = _settle(s.compile, impossible or unwise, "the run is long enough")
     if not fast:

@@ -56,6 +56,6 @@ class Muon(torch.optim.Optimizer):
         nesterov = torch.stack(torch._foreach_lerp(grads, buffers, momentum))
         # Scaled to the size of an AdamW update, so one learning rate serves both.
         scale = lr * 0.2 * max(params[0].shape) ** 0.5
-        updates = orthogonalise(nesterov).contiguous().float() * scale
+        updates = nesterov.copy_(orthogonalise(nesterov)).mul_(scale)
         torch._foreach_mul_(params, 1 - lr * weight_decay)
         torch._foreach_sub_(params, updates.unbind())

@@ -94,7 +94,7 @@ def logits_of(output: Any) -> Tensor:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode, and no gradients. Afterwards each module is back in the mode that it had."""
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: module.training for module in modules_of(model)}
     try:
         if any(modes.values()):
             model.eval()

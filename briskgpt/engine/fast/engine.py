@@ -29,6 +29,7 @@ from briskgpt.engine.recompute import Snapshot
 from briskgpt.engine.settings import Settings
 from briskgpt.engine.shipped import as_shipped
 from briskgpt.errors import UserError, notice
+from briskgpt.model import speedrun
 from briskgpt.model.lora import lora_layers
 from briskgpt.model.parts import evaluating, head_of, offers_head
 from briskgpt.terminal import brief
@@ -142,14 +143,19 @@ class FastEngine(Engine):
 
     def head_loss(self, model: Any, loss: Loss, hidden: Tensor, y: Tensor) -> Tensor:
         """The summed loss of model.head(hidden), with no more than a chunk of logits at a time."""
-        if _is_linear_head(model) and as_shipped(loss):  # plain cross-entropy
+        cap, kernels = _soft_cap(model), self.kernels
+        if cap and self.plan.triton and not self.s.deterministic:  # it pays even in a short run
+            kernels = kernels if self.plan.compile else ("loss",)
+        if cap is not None and (not cap or "loss" in kernels) and as_shipped(loss):
             x, targets, weight = hidden.flatten(0, 1), y.flatten(), model.lm_head.weight
             if (room := self._room(y)) <= MOSTLY * len(x):  # in a conversation most are prompts
                 rows = (targets < 0).argsort(stable=True)[: max(16, room)]
                 x, targets = x.index_select(0, rows), targets[rows]
             x = x.to(self.dtype)
-            method = best_method(x, weight, self.kernels, self.s.fp8, self.plan.pretrained)
-            return LinearCrossEntropy.apply(x, weight, targets, method, torch.is_grad_enabled())
+            method = best_method(x, weight, kernels, self.s.fp8, self.plan.pretrained, cap)
+            return LinearCrossEntropy.apply(
+                x, weight, targets, method, torch.is_grad_enabled(), cap
+            )
 
         run, layer = partial(self.forward.head_loss, model, loss), head_of(model)
         # The logits and their gradient are both held. Uncompiled, so are several copies in fp32.
@@ -324,9 +330,18 @@ def _keep_freed_memory() -> None:
         libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
-def _is_linear_head(model: Any) -> bool:
-    """Whether its head is lm_head's matmul and nothing more."""
-    if not as_shipped(model.head) or model.head.__qualname__ not in ("GPT.head", "Llama.head"):
-        return False
+def _soft_cap(model: Any) -> float | None:
+    """If its head is lm_head's matmul and at most a soft cap: that cap, or 0."""
+    name = model.head.__qualname__ if as_shipped(model.head) else ""
+    if name in ("GPT.head", "Llama.head"):
+        cap = 0.0
+    elif name == "Speedrun.head":
+        cap = 0.0 if model.config.ablate == "soft_cap" else speedrun.SOFT_CAP
+    elif name == "ForeignWithHead.head" and model.scale == 1:
+        cap = model.cap
+    else:
+        return None
     layer = model.lm_head
-    return isinstance(layer, nn.Linear) and layer.bias is None and as_shipped(layer)
+    return (
+        cap if isinstance(layer, nn.Linear) and layer.bias is None and as_shipped(layer) else None
+    )

@@ -23,6 +23,7 @@ from briskgpt.engine.swap import Swap, wrapping
 from briskgpt.model.parts import blocks_of
 
 Call = Callable[..., Any]
+TINY = 1 / 3  # of a small step
 
 
 class Forward:
@@ -51,33 +52,48 @@ class Forward:
             self.stacks[model] = blocks, size
         return self.stacks[model]
 
-    def _is_small(self, model: nn.Module, x: Tensor) -> bool:
+    def _is_small(self, model: nn.Module, x: Tensor, share: float = 1) -> bool:
         """Our layers save the GPU's time and cost Python's, so such a step takes torch's own."""
         s = self.engine.s
         asked = s.fp8 or s.recompute or s.attention != "auto"
-        small = x.numel() * self._stack(model)[1] < self.engine.small_step
+        small = x.numel() * self._stack(model)[1] < self.engine.small_step * share
         return self.launch_bound and small and not asked
+
+    @property
+    def compiles(self) -> bool:
+        """A short run evaluates too little to gain by kernels that only evaluation uses."""
+        plan = self.engine.plan
+        return plan.compile and not self.off and (torch.is_grad_enabled() or not plan.brief)
 
     @contextmanager
     def applied(self, model: nn.Module, x: Tensor, positions: Tensor | None) -> Iterator[None]:
         s, plan = self.engine.s, self.engine.plan
         if self._is_small(model, x):
-            with preferring("flash" if plan.brief else "auto"):  # cuDNN plans for a second
+            # A model compiled whole takes the least Python, and may take minutes to build.
+            by_block = self.compiles and not self._is_small(model, x, TINY)
+            blocks = list(self._stack(model)[0]) if by_block else []
+            kernel = "flash" if plan.brief and not by_block else "auto"
+            with preferring(kernel), wrapping(blocks, self._by_inductor):
                 yield
             return
-        packed = positions is not None and (plan.triton or s.attention == "triton")
+        # Our attention takes seconds to build, and has no dropout.
+        gains = plan.triton and (plan.compile or x.shape[1] >= 512 and not s.dropout)
+        packed = positions is not None and (gains or s.attention == "triton")
         # Only the shipped attention is known to use gpt.packed_mask, and no other mask.
         bounds = bounds_of(positions) if packed and as_shipped(model) else ()  # type: ignore[arg-type]
         swap = Swap({} if self.off else self.layers.replacements(model, bounds))
-        wrapped = (plan.compile and not self.off) or s.recompute
-        blocks = list(self._stack(model)[0] or [model]) if wrapped else []
+        blocks = list(self._stack(model)[0] or [model]) if self.compiles or s.recompute else []
         with preferring(s.attention), wrapping(blocks, partial(self._block, swap)), swap:
             yield
+
+    def _by_inductor(self, block: nn.Module, forward: Call, /, *args: Any, **named: Any) -> Any:
+        call = partial(forward, **named)
+        return self.compiled(type(block).__name__, None, call, call, *args)
 
     def _block(
         self, swap: Swap, block: nn.Module, forward: Call, /, *args: Any, **named: Any
     ) -> Any:
-        if self.engine.plan.compile and not self.off:
+        if self.compiles:
             forward = partial(self.compiler.module, swap, block, forward)
         if not (self.engine.s.recompute and torch.is_grad_enabled()):
             return forward(*args, **named)
@@ -93,7 +109,7 @@ class Forward:
         self, name: str, swap: Swap | None, function: Call, otherwise: Call, *args: Any
     ) -> Any:
         """`function` as one program if it can be: with `swap` our layers, and without, torch's."""
-        if not self.engine.plan.compile or self.off:
+        if not self.compiles:
             return otherwise(*args)
         return self.compiler.function(name, swap, function, otherwise, *args)
 
@@ -110,7 +126,7 @@ class Forward:
             with self.applied(model, x, positions), self.precision(), wrapping([model], forward):
                 return model(x)
         with self.applied(model, x, positions), self.precision():
-            if self._is_small(model, x) and torch.is_grad_enabled():
+            if self._is_small(model, x, TINY) and torch.is_grad_enabled():
                 return self.compiled("the model", None, call, call, x, positions)
             return call(x, positions)
 

@@ -2,80 +2,76 @@
 
 Each tensor has one scale. Values use e4m3 (more precision), gradients e5m2 (more range). This
 changes the mathematics, so it is opt-in; evaluation stays in bf16. So does the forward pass of
-pretrained weights, for which only the head's backward pass is in FP8.
-Reference: linear.py, fused.py and linear_cross_entropy.py.
+`pretrained` weights, whose outliers FP8 rounds too coarsely. Reference: linear.py and fused.py.
 """
 
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from briskgpt.engine.fast.fused import MLP, GatedMLP
+from briskgpt.engine.fast.graph import together
 from briskgpt.engine.fast.linear import Linear, first_order_only, join, like
-from briskgpt.engine.fast.linear_cross_entropy import Chunks, Result
+from briskgpt.engine.kernels import swiglu
 from briskgpt.engine.kernels.gelu import TILES, Config, Tile, gelu_matmul
-from briskgpt.engine.kernels.loss import FP8_SCALE, softmax_loss
-from briskgpt.engine.kernels.quantise import quantise, transpose
+from briskgpt.engine.kernels.quantise import E4M3, E5M2, Operand, matmul, quantise
 from briskgpt.engine.kernels.tune import fastest
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 HEADROOM = 16.0
 
 
-def matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, **options: Any) -> Tensor:
-    """a @ b.T"""
-    options.setdefault("out_dtype", torch.bfloat16)
-    return torch._scaled_mm(a, b.T, a_scale, b_scale, **options)
+def _operands(pretrained: bool, *matrices: Tensor) -> Any:
+    """The matrices in FP8 for forward, and transposed for backward."""
+    works = (partial(quantise, each, E4M3, plain=not pretrained) for each in matrices)
+    return zip(*together(*works), strict=True)
 
 
-def head_in_fp8(
-    pretrained: bool, chunks: Chunks, W: Tensor, V: int, backward: bool, trained: bool
-) -> Result:
-    """The loss kernel writes the logits' gradient in 8 bits, at a fixed scale."""
-    w, w_t, w_scale = quantise(W, E4M3)
-    scale = W.new_full((), 1 / FP8_SCALE, dtype=torch.float32)
-    losses, dW = [], None
-    for inputs, targets, dx in chunks:
-        x, x_t, x_scale = quantise(inputs, E4M3)
-        logits = inputs @ W.T if pretrained else matmul(x, x_scale, w, w_scale, use_fast_accum=True)
-        grad = torch.empty_like(logits, dtype=E5M2)
-        losses.append(softmax_loss(logits, targets, V, True, out=grad))
-        del logits
-        dx.copy_(matmul(grad, scale, w_t, w_scale))
-        if trained:
-            part = matmul(transpose(grad), scale, x_t, x_scale)
-            dW = part.float() if dW is None else dW.add_(part)
-        del grad
-    return losses, dW, None
+def _keep(ctx: Any, *operands: Any) -> None:
+    ctx.save_for_backward(*(tensor for operand in operands for tensor in operand))
+
+
+def _kept(ctx: Any) -> list[Operand]:
+    first_order_only()
+    tensors = ctx.saved_tensors
+    return list(zip(tensors[::2], tensors[1::2], strict=True))
+
+
+def _incoming(grads: Any, with_bias: bool) -> tuple[Operand, Operand, Tensor | None]:
+    """The gradient of a layer's output in both layouts, and of its bias."""
+    grad = join(grads, sums=False, kernels=True)[0]
+    d_bias = grad.new_zeros(grad.shape[1], dtype=torch.float32) if with_bias else None
+    return *quantise(grad, E5M2, sums=d_bias), d_bias
+
+
+def _outgoing(dy: Operand, dy_t: Operand, x_t: Operand, w_t: Operand) -> list[Tensor]:
+    """The gradients of a layer's input and of its weight."""
+    return together(partial(matmul, dy, w_t), partial(matmul, dy_t, x_t, precise=True))
 
 
 class Linear8(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Any, kernels: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, sizes: Any, kernels: bool, pretrained: bool
     ) -> Any:
-        x8, x_t, x_scale = quantise(x, E4M3)
-        w8, w_t, w_scale = quantise(like(weight, x), E4M3)
-        ctx.save_for_backward(x_t, x_scale, w_t, w_scale)
-        y = matmul(x8, x_scale, w8, w_scale, bias=like(bias, x), use_fast_accum=True)
+        weight, bias = like(weight, x), like(bias, x)
+        (x8, w8), transposed = _operands(pretrained, x, weight)
+        _keep(ctx, *transposed)
+        y = F.linear(x, weight, bias) if pretrained else matmul(x8, w8, bias)
         return y.split(sizes, -1) if sizes else y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        first_order_only()
-        x_t, x_scale, w_t, w_scale = ctx.saved_tensors
-        grad, d_bias = join(grads, ctx.needs_input_grad[2], kernels=True)
-        dy, dy_t, scale = quantise(grad, E5M2)
-        d_weight = None
-        if ctx.needs_input_grad[1]:
-            d_weight = matmul(dy_t, scale, x_t, x_scale, out_dtype=torch.float32)
-        return matmul(dy, scale, w_t, w_scale), d_weight, d_bias, None, None
+        x_t, w_t = _kept(ctx)
+        dy, dy_t, d_bias = _incoming(grads, ctx.needs_input_grad[2])
+        return *_outgoing(dy, dy_t, x_t, w_t), d_bias, None, None, None
 
 
 class MLP8(torch.autograd.Function):
-    """fused.py's MLP. Its kernel writes the wide tensors in 8 bits, in both layouts."""
+    """fused.py's MLP. Its kernel writes the wide tensors in 8 bits."""
 
     @staticmethod
     def forward(
@@ -86,107 +82,110 @@ class MLP8(torch.autograd.Function):
         down: Tensor,
         down_bias: Tensor | None,
         curve: str,
-        tiles: tuple[Tile, Tile],
+        configs: tuple[Config, Tile],
+        pretrained: bool,
     ) -> Tensor:
-        x8, x_t, x_scale = quantise(x, E4M3)
-        up8, up_t, up_scale = quantise(like(up, x), E4M3)
-        down8, down_t, down_scale = quantise(like(down, x), E4M3)
+        up, down, down_bias = like(up, x).contiguous(), like(down, x), like(down_bias, x)
+        (x8, up8, down8), transposed = _operands(pretrained, x, up, down)
         saved = x.new_empty(len(x), len(up))
-        hidden_t = x8.new_empty(len(up), len(x))
-        # GELU's outputs are of order 1, and suit e4m3 as they are.
-        scale, one = x_scale * up_scale, torch.ones_like(x_scale)
-        hidden = gelu_matmul(x8, up8.T, saved, up_bias, curve, False, tiles[0], scale, hidden_t)
-        ctx.save_for_backward(
-            x_t, up_t, down_t, hidden_t, saved, x_scale, up_scale, down_scale, one
-        )
-        ctx.curve, ctx.tile = curve, tiles[1]
-        return matmul(hidden, one, down8, down_scale, bias=like(down_bias, x), use_fast_accum=True)
+        one = x.new_ones((), dtype=torch.float32)  # GELU's outputs suit e4m3 as they are
+        _keep(ctx, *transposed, (saved, one))
+        ctx.curve, ctx.tile = curve, configs[1]
+        how = saved, up_bias, curve, False, configs[0]
+        if pretrained:
+            return F.linear(gelu_matmul(x, up.T, *how), down, down_bias)
+        hidden = gelu_matmul(x8[0], up8[0].T, *how, x8[1] * up8[1])
+        return matmul((hidden, one), down8, down_bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        first_order_only()
-        x_t, up_t, down_t, hidden_t, saved, x_scale, up_scale, down_scale, one = ctx.saved_tensors
-        grad, d_down_bias = join([grad], ctx.needs_input_grad[4], kernels=True)
-        dy, dy_t, dy_scale = quantise(grad, E5M2)
-        d_down = matmul(dy_t, dy_scale, hidden_t, one, out_dtype=torch.float32)
+        x_t, up_t, (down_t, down_scale), (saved, one) = _kept(ctx)
+        (dy, dy_scale), dy_t, d_down_bias = _incoming([grad], ctx.needs_input_grad[4])
+        hidden_t, d_hidden_t = (saved.new_empty(saved.T.shape, dtype=t) for t in (E4M3, E5M2))
+        sums = one.new_zeros(len(down_t)) if ctx.needs_input_grad[2] else None
+        how = saved, sums, ctx.curve, True, ctx.tile
         # The hidden layer's gradient is of dy's order: it takes that scale, with room to spare.
         scale = dy_scale * HEADROOM
-        d_hidden_t = torch.empty_like(hidden_t, dtype=E5M2)
-        sums = one.new_zeros(len(hidden_t)) if ctx.needs_input_grad[2] else None
-        d_hidden = gelu_matmul(
-            dy, down_t.T, saved, sums, ctx.curve, True, ctx.tile, down_scale / HEADROOM, d_hidden_t
+        d_hidden = gelu_matmul(dy, down_t.T, *how, down_scale / HEADROOM, (d_hidden_t, hidden_t))
+        dx, d_up, d_down = together(
+            partial(matmul, (d_hidden, scale), up_t),
+            partial(matmul, (d_hidden_t, scale), x_t, precise=True),
+            partial(matmul, dy_t, (hidden_t, one), precise=True),
         )
-        d_up = matmul(d_hidden_t, scale, x_t, x_scale, out_dtype=torch.float32)
-        dx = matmul(d_hidden, scale, up_t, up_scale, use_fast_accum=True)
-        return dx, d_up, None if sums is None else sums * scale, d_down, d_down_bias, None, None
+        d_up_bias = None if sums is None else sums * scale
+        return dx, d_up, d_up_bias, d_down, d_down_bias, None, None, None
 
 
 class GatedMLP8(torch.autograd.Function):
-    """fused.py's GatedMLP, with no biases. SwiGLU's result and gradient exist in 8 bits only."""
+    """fused.py's GatedMLP, with no biases. SwiGLU's gradient exists in 8 bits only."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor, up_bias: None, down: Tensor, down_bias: None, fused: Any
+        ctx: Any,
+        x: Tensor,
+        up: Tensor,
+        up_bias: None,
+        down: Tensor,
+        down_bias: None,
+        fused: tuple[bool, bool],
+        pretrained: bool,
     ) -> Tensor:
-        x8, x_t, x_scale = quantise(x, E4M3)
-        up8, up_t, up_scale = quantise(like(up, x), E4M3)
-        down8, down_t, down_scale = quantise(like(down, x), E4M3)
-        gate_up = matmul(x8, x_scale, up8, up_scale, use_fast_accum=True)
-        hidden, hidden_t, scale = quantise(gate_up, E4M3, gated=True)
-        scales = x_scale, up_scale, down_scale, scale
-        ctx.save_for_backward(x_t, up_t, down_t, hidden_t, gate_up, *scales)
-        return matmul(hidden, scale, down8, down_scale, use_fast_accum=True)
+        up, down = like(up, x), like(down, x)
+        (x8, up8, down8), transposed = _operands(pretrained, x, up, down)
+        if pretrained:
+            gate_up, hidden = swiglu.matmul_forward(x, up, fused[0], None)
+            hidden_t, y = quantise(hidden, E4M3, plain=False)[1], F.linear(hidden, down)
+        else:
+            gate_up = matmul(x8, up8)
+            hidden8, hidden_t = quantise(gate_up, E4M3, gated=True)
+            y = matmul(hidden8, down8)
+        _keep(ctx, *transposed, hidden_t, (gate_up, None))
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        first_order_only()
-        x_t, up_t, down_t, hidden_t, gate_up, *scales = ctx.saved_tensors
-        x_scale, up_scale, down_scale, hidden_scale = scales
-        dy, dy_t, dy_scale = quantise(grad, E5M2)
-        d_down = matmul(dy_t, dy_scale, hidden_t, hidden_scale, out_dtype=torch.float32)
-        d_hidden = matmul(dy, dy_scale, down_t, down_scale, use_fast_accum=True)
-        d_both, d_both_t, scale = quantise(gate_up, E5M2, gated=True, d_hidden=d_hidden)
-        d_up = matmul(d_both_t, scale, x_t, x_scale, out_dtype=torch.float32)
-        dx = matmul(d_both, scale, up_t, up_scale, use_fast_accum=True)
-        return dx, d_up, None, d_down, None, None
+        x_t, up_t, down_t, hidden_t, (gate_up, _) = _kept(ctx)
+        d_hidden, d_down = _outgoing(*quantise(grad, E5M2), hidden_t, down_t)
+        d_gate_up = quantise(gate_up, E5M2, gated=True, d_hidden=d_hidden)
+        dx, d_up = _outgoing(*d_gate_up, x_t, up_t)
+        return dx, d_up, None, d_down, None, None, None
 
 
-def _trial(function: Any, tokens: int, shapes: list[tuple[int, int]], *options: Any) -> Any:
-    """Forward and backward of a layer, or an MLP, with weights of these shapes and no biases."""
-    new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    x = new(tokens, shapes[0][1], requires_grad=True)
-    dy = new(tokens, shapes[-1][0])
-    weights = [(new(shape).float() / 32).requires_grad_() for shape in shapes]
-    with_biases = [each for weight in weights for each in (weight, None)]
-    return lambda: torch.autograd.grad(function.apply(x, *with_biases, *options), [x, *weights], dy)
+def _quickest(ways: list[tuple[Any, ...]], tokens: int, *shapes: tuple[int, int]) -> Any:
+    """Of these layers or MLPs, each with its options, the best with weights of these shapes."""
 
+    def trial(function: Any, *options: Any) -> Any:
+        new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+        x, dy = new(tokens, shapes[0][1], requires_grad=True), new(tokens, shapes[-1][0])
+        weights = [(new(shape).float() / 32).requires_grad_() for shape in shapes]
+        inputs = [x, *(each for weight in weights for each in (weight, None)), *options]
+        return lambda: torch.autograd.grad(function.apply(*inputs), [x, *weights], dy)
 
-@cache
-def best_mlp(tokens: int, width: int, C: int, configs: tuple[Config, Config]) -> tuple[Any, Any]:
-    """MLP8 and its best tiles, or if that is no faster, the bf16 MLP and its `configs`."""
-    options: list[tuple[Any, Any]] = [(MLP, configs)]
-    if tokens % 16 == C % 16 == width % 16 == 0:
-        options += [(MLP8, (forward, backward)) for forward in TILES for backward in TILES]
-    shapes = [(width, C), (C, width)]
-    trials = {(f, c): partial(_trial, f, tokens, shapes, "none", c) for f, c in options}
-    return fastest(f"fp8 mlp {tokens} {C} {width}", trials)
+    if any(size % 16 for size in (tokens, *sum(shapes, ()))):
+        return ways[0]
+    return fastest(f"fp8 {tokens} {shapes}", {way: partial(trial, *way) for way in ways})
 
 
 @cache
-def best_gated_mlp(tokens: int, C: int, width: int, fused: tuple[bool, bool]) -> Any:
-    if tokens % 16 or C % 16 or width % 16:
-        return GatedMLP
-    shapes = [(2 * width, C), (C, width)]
-    trials = {f: partial(_trial, f, tokens, shapes, fused) for f in (GatedMLP, GatedMLP8)}
-    return fastest(f"fp8 gated mlp {tokens} {C} {width}", trials)
-
-
-@cache
-def best_linear(tokens: int, outputs: int, inputs: int) -> Any:
+def best_linear(tokens: int, outputs: int, inputs: int, pretrained: bool) -> tuple[Any, ...]:
     """Linear8, if a layer of this shape gains more from FP8 than the conversions cost."""
-    if tokens % 16 or inputs % 16 or outputs % 16:
-        return Linear
-    trials = {
-        f: partial(_trial, f, tokens, [(outputs, inputs)], (), True) for f in (Linear, Linear8)
-    }
-    return fastest(f"fp8 {tokens} {inputs} {outputs}", trials)
+    ways = [(Linear, (), True), (Linear8, (), True, pretrained)]
+    function, _, _, *options = _quickest(ways, tokens, (outputs, inputs))
+    return function, *options
+
+
+@cache
+def best_mlp(tokens: int, width: int, C: int, configs: Any, pretrained: bool) -> tuple[Any, ...]:
+    """MLP8 and its best tiles, or if that is no faster, the bf16 MLP and its `configs`."""
+    tiles = product(configs[:1] if pretrained else TILES, TILES)
+    ways = [(MLP, "none", configs), *((MLP8, "none", pair, pretrained) for pair in tiles)]
+    function, _, *options = _quickest(ways, tokens, (width, C), (C, width))
+    return function, *options
+
+
+@cache
+def best_gated_mlp(
+    tokens: int, C: int, width: int, fused: Any, pretrained: bool
+) -> tuple[Any, ...]:
+    ways = [(GatedMLP, fused), (GatedMLP8, fused, pretrained)]
+    return _quickest(ways, tokens, (2 * width, C), (C, width))

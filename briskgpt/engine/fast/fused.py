@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from briskgpt.engine.fast.graph import together
 from briskgpt.engine.fast.linear import first_order_only, join, like, weight_gradient, worth_keeping
 from briskgpt.engine.kernels import norm, swiglu
 from briskgpt.engine.kernels.gelu import Config, gelu_matmul
@@ -51,9 +52,12 @@ class MLP(torch.autograd.Function):
         dy, d_down_bias = join([grad], down_bias_trains, kernels=True)
         d_up_bias = x.new_zeros(len(up), dtype=torch.float32) if up_bias_trains else None
         d_hidden = gelu_matmul(dy, down, saved, d_up_bias, ctx.curve, True, ctx.configs[1])
-        d_down = weight_gradient(ctx.down, dy, saved if down_trains else None)
-        d_up = weight_gradient(ctx.up, d_hidden, x if up_trains else None)
-        return d_hidden @ up, d_up, d_up_bias, d_down, d_down_bias, None, None
+        dx, d_up, d_down = together(
+            lambda: d_hidden @ up,
+            lambda: weight_gradient(ctx.up, d_hidden, x if up_trains else None),
+            lambda: weight_gradient(ctx.down, dy, saved if down_trains else None),
+        )
+        return dx, d_up, d_up_bias, d_down, d_down_bias, None, None
 
 
 class GatedMLP(torch.autograd.Function):

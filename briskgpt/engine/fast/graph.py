@@ -26,19 +26,19 @@ from briskgpt.terminal import brief
 
 SYNC = "called a synchronizing CUDA operation"  # torch's warning
 PATIENCE = 8  # calls in a row that each find a change, after which there will be no graph
-SCALARS = bool, int, float, str, type(None)
+SCALARS = {bool, int, float, str, type(None)}
+_running = False  # a function that is in a graph, or soon will be
 
 
 def state_of(thing: Any) -> Any:
     """What a recording holds fixed of a model or a value, in a form that can be compared."""
-    if isinstance(thing, SCALARS):
-        return thing
     if isinstance(thing, Tensor):
         # A kernel reads a GPU tensor's values afresh. A CPU tensor's are passed to it as numbers.
         values = thing.is_cuda or float(thing.detach().sum())
         return thing.data_ptr(), thing.shape, thing.dtype, thing.requires_grad, values
     if isinstance(thing, dict | list | tuple):
-        return list(map(state_of, thing.values() if isinstance(thing, dict) else thing))
+        members = thing.values() if isinstance(thing, dict) else thing
+        return [each if type(each) in SCALARS else state_of(each) for each in members]
     if isinstance(thing, nn.Module):
         modules = modules_of(thing)
         files = {k.__module__ for k in set(map(type, modules)) if k.__module__[:6] != "torch."}
@@ -46,17 +46,34 @@ def state_of(thing: Any) -> Any:
         public = [v for m in modules for k, v in vars(m).items() if k[0] != "_"]
         tensors = [t for m in modules for t in (*m._parameters.values(), *m._buffers.values())]
         grads = [t.grad for m in modules for t in m._parameters.values() if t is not None]
-        plain = [value for value in constants if isinstance(value, SCALARS)]
+        plain = [value for value in constants if isinstance(value, tuple(SCALARS))]
         return modules, list(map(hooks_of, modules)), plain, state_of([public, tensors, grads])
+    if isinstance(thing, tuple(SCALARS)):
+        return thing
     if isinstance(thing, torch.Generator) and thing.device.type == "cpu":
         return thing.get_state().numpy().tobytes()
     return state_of(vars(thing)) if is_dataclass(thing) else id(thing)
 
 
 @cache
-def _stream() -> torch.cuda.Stream:
+def _stream(branch: int) -> torch.cuda.Stream:
     """The default stream cannot be recorded, and graphs share memory only within one stream."""
     return torch.cuda.Stream()
+
+
+def together(first: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
+    """The results of independent works. In a graph they run side by side, to fill the GPU."""
+    if not _running or torch.cuda.current_stream() != _stream(0):
+        return [work() for work in (first, *others)]
+    branches, results = [_stream(i + 1) for i in range(len(others))], []
+    for branch, work in zip(branches, others, strict=True):
+        branch.wait_stream(_stream(0))
+        with torch.cuda.stream(branch):
+            results.append(work())
+    results.insert(0, first())
+    for branch in branches:
+        _stream(0).wait_stream(branch)
+    return results
 
 
 class Graphed:
@@ -138,13 +155,21 @@ class Graphed:
         gc.collect()  # autograd's nodes and cached memory belong to their stream
         torch.cuda.empty_cache()
 
-    def _on_our_stream(self, inputs: tuple[Tensor, ...]) -> Any:
-        _stream().wait_stream(torch.cuda.current_stream())
+    def _call(self, inputs: Any) -> Any:
+        global _running
+        _running = True
         try:
-            with torch.cuda.stream(_stream()):
-                return self.function(*inputs)
+            return self.function(*inputs)
         finally:
-            torch.cuda.current_stream().wait_stream(_stream())
+            _running = False
+
+    def _on_our_stream(self, inputs: tuple[Tensor, ...]) -> Any:
+        _stream(0).wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(_stream(0)):
+                return self._call(inputs)
+        finally:
+            torch.cuda.current_stream().wait_stream(_stream(0))
 
     def _record(self, inputs: tuple[Tensor, ...]) -> str:
         """Returns why it could not, if so. No kernel has run, either way."""
@@ -155,8 +180,8 @@ class Graphed:
         gc.disable()  # freeing an old graph meanwhile would spoil the recording
         try:
             # thread_local: a checkpoint may be leaving the GPU on another thread meanwhile.
-            with torch.cuda.graph(graph, pool, _stream(), "thread_local"):
-                self.outputs = self.function(*self.inputs)
+            with torch.cuda.graph(graph, pool, _stream(0), "thread_local"):
+                self.outputs = self._call(self.inputs)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

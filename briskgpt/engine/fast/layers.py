@@ -97,11 +97,13 @@ class Layers:
             return F.linear(x, weight, bias)  # which may raise the model's error, in torch's words
         rows = x.reshape(-1, x.shape[-1])
         function: Any = Linear
+        options: list[Any] = []
         if self.in_fp8(rows):
             from briskgpt.engine.fast.fp8 import best_linear
 
-            function = best_linear(len(rows), *weight.shape)
-        y = function.apply(rows, weight, bias, sizes, "columns" in self.kernels and len(rows) > 0)
+            function, *options = best_linear(len(rows), *weight.shape, self.engine.plan.pretrained)
+        kernels = "columns" in self.kernels and len(rows) > 0
+        y = function.apply(rows, weight, bias, sizes, kernels, *options)
         if sizes:
             return tuple(part.view(*x.shape[:-1], part.shape[1]) for part in y)
         return y.view(*x.shape[:-1], len(weight))
@@ -111,7 +113,7 @@ class Layers:
         return stacked(weight, x.dtype, "lora" in self.kernels) if is_list else weight
 
     def in_fp8(self, x: Tensor) -> bool:
-        allowed = self.engine.s.fp8 and not self.engine.plan.pretrained
+        allowed = self.engine.s.fp8 and not self.engine.s.lora_rank  # its matmuls are too thin
         return allowed and x.dtype in HALF and torch.is_grad_enabled()
 
     def layer_norm(
@@ -142,13 +144,13 @@ class Layers:
         if kernel == "auto" and plan.cuda and args:
             if bounds:  # only ours skips what lies outside an example; torch's need a full mask
                 kernel = "triton"
+            elif plan.brief and not (plan.compile and torch.is_grad_enabled()):
+                kernel = "flash"
             elif "attention" in self.kernels and args[0].dim() == 4 and not s.deterministic:
                 key_heads = args[1].shape[1] if options.get("enable_gqa") else args[0].shape[1]
                 kernel = fastest_attention(
                     autocast(args[0]), key_heads, options.get("dropout_p", 0)
                 )
-            elif plan.brief and not plan.compile:
-                kernel = "flash"  # cuDNN is the quicker, but only after a second of planning
         if options.get("enable_gqa") and len(args) > 2 and _holds_its_neighbours(*args[1:3]):
             args = *args[:2], args[2].clone(), *args[3:]
         return attend(kernel, *args, bounds=bounds, **options)
@@ -162,12 +164,12 @@ class Layers:
         rows = autocast(x).reshape(-1, x.shape[-1]).contiguous()
         up, down = self.matrix(up, rows), self.matrix(down, rows)
         shape, function = (len(rows), up.shape[0], up.shape[1]), MLP
-        configs = best_configs(*shape, rows.dtype, "overlap" in self.kernels)
+        options = [best_configs(*shape, rows.dtype, "overlap" in self.kernels)]
         if self.in_fp8(rows):
             from briskgpt.engine.fast.fp8 import best_mlp
 
-            function, configs = best_mlp(*shape, configs)
-        y = function.apply(rows, up, up_bias, down, down_bias, curve, configs)
+            function, *options = best_mlp(*shape, options[0], self.engine.plan.pretrained)
+        y = function.apply(rows, up, up_bias, down, down_bias, curve, *options)
         return y.view(*x.shape[:-1], -1)
 
     def gated_mlp(self, x: Tensor, gate_up: Any, biases: Any, down: Any, down_bias: Any) -> Tensor:
@@ -177,12 +179,12 @@ class Layers:
         rows = autocast(x).reshape(-1, x.shape[-1]).contiguous()
         gate_up, down, function = self.matrix(gate_up, rows), self.matrix(down, rows), GatedMLP
         shape = len(rows), down.shape[0], down.shape[1]
-        fused = best_ways(*shape, rows.dtype, "overlap" in self.kernels)
+        options = [best_ways(*shape, rows.dtype, "overlap" in self.kernels)]
         if self.in_fp8(rows) and biases is None and down_bias is None:
             from briskgpt.engine.fast.fp8 import best_gated_mlp
 
-            function = best_gated_mlp(*shape, fused)
-        y = function.apply(rows, gate_up, biases and torch.cat(biases), down, down_bias, fused)
+            function, *options = best_gated_mlp(*shape, options[0], self.engine.plan.pretrained)
+        y = function.apply(rows, gate_up, biases and torch.cat(biases), down, down_bias, *options)
         return y.view(*x.shape[:-1], -1)
 
     def lower(self, graph: fx.Graph, inputs: list[Any]) -> None:
@@ -238,6 +240,6 @@ def fastest_attention(query: Tensor, key_heads: int, dropout: float) -> str:
 
         return run
 
-    kernels = ["cudnn", "flash"] if dropout else ["cudnn", "flash", "triton"]
+    kernels = ["cudnn", "flash"] if dropout or D > 64 else ["cudnn", "flash", "triton"]
     job = f"attention {(B, T, H, key_heads, D)} {query.dtype} {dropout > 0}"
     return fastest(job, {kernel: partial(trial, kernel) for kernel in kernels})

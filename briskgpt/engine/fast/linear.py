@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from briskgpt.engine.fast.graph import together
 from briskgpt.engine.fast.stacked import LARGE, Stacked
 
 _accumulating = False
@@ -135,10 +136,14 @@ class Linear(torch.autograd.Function):
             d_bias = dy.sum(0) if ctx.needs_input_grad[2] else None
             return dy @ like(ctx.weight, dy), None if x is None else dy.T @ x, d_bias, None, None
         first_order_only()
-        dy, d_bias = join(grads, ctx.needs_input_grad[2], ctx.kernels)
-        d_weight = weight_gradient(ctx.weight, dy, x)
+        dy = join(grads, False, ctx.kernels)[0]
         rounded = like(ctx.weight, dy) if rounded is None else rounded
-        return dy @ rounded if ctx.needs_input_grad[0] else None, d_weight, d_bias, None, None
+        gradients = together(
+            lambda: dy @ rounded if ctx.needs_input_grad[0] else None,
+            lambda: weight_gradient(ctx.weight, dy, x),
+            lambda: join([dy], ctx.needs_input_grad[2], ctx.kernels)[1],
+        )
+        return *gradients, None, None
 
 
 class Embedding(torch.autograd.Function):

@@ -5,7 +5,7 @@ Reference: F.cross_entropy(F.linear(x, weight), targets).
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from briskgpt.engine.cost import chunk_size, padded
 from briskgpt.engine.fast.linear import bypasses_autograd, product
 from briskgpt.engine.kernels.tune import can_overlap, fastest
 
-Chunks = Iterable[tuple[Tensor, Tensor, Tensor]]  # inputs, targets, and room for the gradient
+Chunks = list[tuple[Tensor, ...]]  # inputs, targets, and room for the gradient
 # The losses; the weight's gradient; and what the inputs' gradient is still to be multiplied by.
 Result = tuple[list[Tensor], Tensor | None, Any]
 
@@ -33,7 +33,9 @@ def scaled(grad: Tensor, scale: Tensor) -> Tensor:
     )
 
 
-def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def centred(
+    weight: Tensor, dtype: torch.dtype, centre: bool = True
+) -> tuple[Tensor, Tensor | None]:
     """The head's matrix less its mean row, and that row.
 
     GPT-2's logits lie near -100, where bf16 moves in halves. Without the mean row they lie near 0
@@ -44,10 +46,13 @@ def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     if dtype == torch.float32:
         return weight, None
     V, C = weight.shape
-    mean = weight.mean(0, dtype=torch.float32)
     matrix = weight.new_empty(padded(V), C, dtype=dtype)
-    _into(matrix[:V], torch.sub, weight, mean)
     matrix[V:] = 0
+    if not centre:
+        matrix[:V] = weight
+        return matrix, None
+    mean = weight[:: 1 + V // 4096].mean(0, dtype=torch.float32)  # any row near it serves as well
+    _into(matrix[:V], torch.sub, weight, mean)
     return matrix, mean
 
 
@@ -69,15 +74,16 @@ def softmax_loss(logits: Tensor, targets: Tensor, V: int, backward: bool) -> Ten
 
 
 def through_logits(
-    kernel: bool, chunks: Chunks, W: Tensor, V: int, backward: bool, trained: bool
+    kernel: bool, chunks: Chunks, W: Tensor, V: int, backward: bool, trained: bool, **cap: float
 ) -> Result:
-    loss_of = softmax_loss
+    """Only the kernel takes a `cap`."""
+    loss_of: Any = softmax_loss
     if kernel:
         from briskgpt.engine.kernels.loss import softmax_loss as loss_of
     losses, counts, dW = [], [], None
     for x, targets, dx in chunks:
         logits = x @ W.T
-        losses.append(loss_of(logits, targets, V, backward))
+        losses.append(loss_of(logits, targets, V, backward, **cap))
         counts.append((targets >= 0)[:, None])
         if backward:
             _into(dx, torch.mm, logits, W)
@@ -88,24 +94,24 @@ def through_logits(
 
 
 def best_method(
-    x: Tensor, weight: Tensor, kernels: tuple[str, ...], fp8: bool, pretrained: bool = False
+    x: Tensor, weight: Tensor, kernels: tuple[str, ...], fp8: bool, pretrained: bool, cap: float
 ) -> Any:
     """Of the ways to train this head that are allowed, the one that measures fastest."""
     methods: dict[str, Any] = {"logits": partial(through_logits, "loss" in kernels)}
     if not torch.is_grad_enabled() or x.shape[1] % 16:
         return methods["logits"]
-    if "overlap" in kernels and can_overlap(x.dtype):
+    if "overlap" in kernels and can_overlap(x.dtype) and not cap:
         methods["overlap"] = partial(single_pass, fused_exp)
     if fp8 and len(x) % 16 == 0:
-        from briskgpt.engine.fast.fp8 import head_in_fp8
+        from briskgpt.engine.fast.fp8_head import head_in_fp8
 
         methods["fp8 backward" if pretrained else "fp8"] = partial(head_in_fp8, pretrained)
 
     def trial(name: str) -> Callable[[], Any]:
         targets = torch.zeros(len(x), dtype=torch.long, device=x.device)
-        return partial(LinearCrossEntropy.apply, x, weight, targets, methods[name], True)
+        return partial(LinearCrossEntropy.apply, x, weight, targets, methods[name], True, cap)
 
-    job = f"head {x.shape} {weight.shape} {weight.requires_grad}"
+    job = f"head {x.shape} {weight.shape} {weight.requires_grad} {cap}"
     return methods[fastest(job, {name: partial(trial, name) for name in methods})]
 
 
@@ -125,17 +131,24 @@ def head_gradient(weight: Tensor, dW: Tensor | None, scale: Tensor) -> Tensor | 
 class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, method: Any, backward: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        method: Any,
+        backward: bool,
+        cap: float = 0,
     ) -> Tensor:
         """The summed loss of x (N, C). Gradients are made here, while the logits are at hand."""
         # Centring needs no term of its own: softmax ignores a shift, and its gradient sums to 0.
-        W, V = centred(weight, x.dtype)[0], len(weight)
+        W, V = centred(weight, x.dtype, not cap)[0], len(weight)  # but a soft cap would see it
+        method = partial(method, cap=cap) if cap else method
         dx = torch.empty_like(x) if backward else x
         size = chunk_size(len(x), V, x.is_cuda)
-        chunks = zip(x.split(size), targets.split(size), dx.split(size), strict=True)
+        chunks = list(zip(x.split(size), targets.split(size), dx.split(size), strict=True))
         losses, dW, factors = method(chunks, W, V, backward, backward and weight.requires_grad)
         ctx.save_for_backward(dx, dW, factors, x, targets)
-        ctx.weight = weight
+        ctx.weight, ctx.cap = weight, cap
         return torch.cat(losses).sum()
 
     @staticmethod
@@ -143,11 +156,14 @@ class LinearCrossEntropy(torch.autograd.Function):
         dx, dW, factors, x, targets = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative: the same in differentiable steps
             x, weight = x.float(), ctx.weight
+            logits = x @ weight.T
             hit = torch.arange(len(weight), device=x.device) == targets[:, None]
-            d_logits = ((x @ weight.T).softmax(-1) - hit.float()) * (targets >= 0)[:, None] * scale
-            return d_logits @ weight, d_logits.T @ x, None, None, None
+            share = (logits / ctx.cap).tanh() if ctx.cap else 0
+            d_logits = (ctx.cap * share if ctx.cap else logits).softmax(-1) - hit.float()
+            d_logits = d_logits * (1 - share**2) * (targets >= 0)[:, None] * scale
+            return d_logits @ weight, d_logits.T @ x, None, None, None, None
         dx = scaled(dx, scale if factors is None else scale * factors)
-        return dx, head_gradient(ctx.weight, dW, scale), None, None, None
+        return dx, head_gradient(ctx.weight, dW, scale), None, None, None, None
 
 
 # On Hopper GPUs, the same with no pass over the logits. Reference: through_logits.

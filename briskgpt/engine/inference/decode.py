@@ -6,19 +6,16 @@ replay of a CUDA graph.
 """
 
 import copy
-import hashlib
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from briskgpt import __version__
-from briskgpt.cache import cache_folder
+from briskgpt.cache import mark_of, set_mark
 from briskgpt.engine.attention import preferring
 from briskgpt.engine.device import Hardware
 from briskgpt.engine.fast.graph import Graphed
@@ -279,8 +276,7 @@ def make_decoder(
     context: int = 0,
 ) -> Decoder:
     """Kernels are used if asked for, if the job is worth building them, or if they are built."""
-    about = hw.name, dtype, torch.__version__, __version__, [p.shape for p in model.parameters()]
-    built = cache_folder("built") / hashlib.sha256(repr(about).encode()).hexdigest()[:16]
+    built = mark_of(hw.name, dtype, torch.__version__, [p.shape for p in model.parameters()])
     wanted = long_job or built.exists() if compile == "auto" else bool(compile)
     kernels = wanted and hw.runs_kernels and dtype != "float32"
     decoder = Decoder(model, hw.device, getattr(torch, dtype), context, kernels)
@@ -291,6 +287,5 @@ def make_decoder(
             decoder.kernels = False
             notice(f"sampling falls back to torch's kernels: {brief(repr(error))}")
         else:
-            with suppress(OSError):
-                built.mkdir(parents=True)
+            set_mark(built)
     return decoder

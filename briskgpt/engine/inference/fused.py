@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from briskgpt.engine.kernels.decode import MAX_ROWS, Norm, Rope, attend, linear
+from briskgpt.engine.swap import Swap
 from briskgpt.model import gpt, llama
 from briskgpt.model.parts import blocks_of
 
@@ -18,8 +20,10 @@ from briskgpt.model.parts import blocks_of
 def fused_logits(model: Any, samples: int) -> Callable[[Tensor, Any], Tensor] | None:
     """(tokens (B, 1), a static cache) -> logits (B, V), if the kernels suit this model."""
     family = {gpt.GPT: gpt, llama.Llama: llama}.get(type(model))
-    if family is None or samples > MAX_ROWS:
+    if samples > MAX_ROWS:
         return None
+    if family is None:
+        return partial(_as_written, model)
     with torch.device("meta"):  # a block may have had a layer replaced, as by LoRA
         layout = repr(family.Block(model.config))
     if any(repr(block) != layout for block in blocks_of(model)):
@@ -38,6 +42,12 @@ def _norm(layer: Any) -> Norm:
 
 def _linear(layer: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
     return linear(x, layer.weight, layer.bias, *args, **options)
+
+
+def _as_written(model: Any, tokens: Tensor, cache: Any) -> Tensor:
+    """Any other model gets only the kernel for its linear layers."""
+    with Swap({F.linear: linear}):
+        return model(tokens, cache)[:, 0]
 
 
 def _gpt(model: Any, tokens: Tensor, cache: Any) -> Tensor:

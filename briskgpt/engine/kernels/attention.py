@@ -205,7 +205,7 @@ class _FlashAttention(torch.autograd.Function):
         if q.stride(2) == sum(heads) * D:  # side by side, as the layer that made them wants them
             dq, dk, dv = q.new_empty(B, T, sum(heads), D).transpose(1, 2).split(heads, 1)
         else:
-            dq, dk, dv = (q.new_empty(B, T, n, D).transpose(1, 2) for n in heads)
+            dq, dk, dv = map(torch.empty_like, (q, k, k))
         means = torch.empty_like(log_sums)
         queries = [q, k, v, y, dy, dq]
         _launch(_attention_queries, QUERIES, [*queries, log_sums, means, starts], queries)

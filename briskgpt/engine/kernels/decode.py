@@ -144,7 +144,7 @@ def _decode_linear(
 def linear(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
+    bias: Tensor | None = None,
     norm: Norm | None = None,
     activation: str = "",
     residual: Tensor | None = None,

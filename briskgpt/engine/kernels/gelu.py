@@ -33,7 +33,7 @@ _ON_GPU = tl.constexpr(os.environ.get("TRITON_INTERPRET") != "1")
 
 
 @triton.jit
-def _tanh(x):
+def tanh(x):
     if _ON_GPU:  # one instruction
         return tl.inline_asm_elementwise(
             "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
@@ -45,14 +45,14 @@ def _tanh(x):
 @triton.jit
 def gelu_and_slope(x, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr):
     square = tl.minimum(x * x, 50.0)  # tanh is +-1 from here on
-    gate = 0.5 + 0.5 * _tanh(x * (A + square * (B + square * C)))
+    gate = 0.5 + 0.5 * tanh(x * (A + square * (B + square * C)))
     y = x * gate
     return y, gate + (y - y * gate) * (2 * A + square * (6 * B + square * (10 * C)))
 
 
 @triton.jit
 def _epilogue(
-    x, out, transposed, saved, bias, m, n, N,
+    x, out, out_t, hidden_t, saved, bias, m, n, N,
     BACKWARD: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """What follows the matmul, for the tile x at (m, n)."""
@@ -60,9 +60,11 @@ def _epilogue(
     if BACKWARD:  # the chain rule; `bias` is the bias's gradient
         hidden, slope = gelu_and_slope(saved.load([m, n]).to(tl.float32), A, B, C)
         y = x * slope
-        if transposed is None:
-            # Without the x, Triton works `hidden` out twice, in two layouts.
-            saved.store([m, n], (hidden + 0 * x).to(saved.dtype))
+        hidden += 0 * x  # or Triton works it out twice, in two layouts
+        if hidden_t is None:
+            saved.store([m, n], hidden.to(saved.dtype))
+        else:
+            hidden_t.store([n, m], hidden.to(hidden_t.dtype).T)
         if bias is not None:
             tl.atomic_add(bias + columns, tl.sum(y, 0), columns < N, sem="relaxed")
     else:
@@ -72,13 +74,13 @@ def _epilogue(
         y, _ = gelu_and_slope(x, A, B, C)
     y = y.to(out.dtype)
     out.store([m, n], y)
-    if transposed is not None:
-        transposed.store([n, m], y.T)
+    if out_t is not None:
+        out_t.store([n, m], y.T)
 
 
 @triton.jit
 def _gelu_matmul(
-    xs, weights, out, transposed, saved, bias, scale, N, K,
+    xs, weights, out, out_t, hidden_t, saved, bias, scale, N, K,
     BACKWARD: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BY_ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -90,8 +92,8 @@ def _gelu_matmul(
         x *= tl.load(scale)
     # By halves, which needs half the registers and half the shared memory.
     left, right = x.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
-    _epilogue(left, out, transposed, saved, bias, m, n, N, BACKWARD, A, B, C)
-    _epilogue(right, out, transposed, saved, bias, m, n + BN // 2, N, BACKWARD, A, B, C)
+    _epilogue(left, out, out_t, hidden_t, saved, bias, m, n, N, BACKWARD, A, B, C)
+    _epilogue(right, out, out_t, hidden_t, saved, bias, m, n + BN // 2, N, BACKWARD, A, B, C)
 
 
 def reference_gelu_matmul(
@@ -118,14 +120,14 @@ def reference_gelu_matmul(
 
 def gelu_matmul(
     x: Tensor, weight: Tensor, saved: Tensor, bias: Tensor | None, curve: str, backward: bool,
-    config: Config, scale: Tensor | None = None, transposed: Tensor | None = None,
+    config: Config, scale: Tensor | None = None, transposed: tuple[Tensor, ...] = (),
 ) -> Tensor:  # fmt: skip
-    """The same in one kernel. For FP8 the product is multiplied by `scale`, the result's transpose
-    fills `transposed`, and backward leaves `saved` as it is.
+    """The same in one kernel. For FP8 the product is multiplied by `scale`. Backward then leaves
+    `saved` as it is, and fills `transposed` with the transposes of the result and of gelu(saved).
     """
     if config == "torch":
         return reference_gelu_matmul(x, weight, saved, bias, curve, backward)
-    out = torch.empty_like(saved, dtype=x.dtype)
+    out = torch.empty_like(saved, dtype=(transposed[0] if transposed else x).dtype)
     if isinstance(config, str):
         from briskgpt.engine.kernels import epilogues, overlap
 
@@ -142,7 +144,7 @@ def gelu_matmul(
         describe(x, [BM, BK]),
         describe(weight.T, [BN, BK]) if by_rows else describe(weight, [BK, BN]),
         describe(out, [BM, BN // 2]),
-        None if transposed is None else describe(transposed, [BN // 2, BM]),
+        *([describe(each, [BN // 2, BM]) for each in transposed] or [None, None]),
         describe(saved, [BM, BN // 2]), bias, scale, N, x.shape[1],
         backward, *CURVES[curve], BM, BN, BK, by_rows,
         num_warps=warps, num_stages=stages, maxnreg=min(255, 1024 // warps),  # two to an SM
@@ -164,9 +166,7 @@ def best_configs(
 
     configs: list[Config] = ["torch"]
     if C % 8 == width % 8 == 0:  # descriptors need rows that start on 16 bytes
-        configs = [*TILES, "torch"]
-        if overlap and can_overlap(dtype):
-            configs.append("overlap")
+        configs = ["torch", "overlap"] if overlap and can_overlap(dtype) else [*TILES, "torch"]
     job = f"gelu {tokens} {C} {width} {dtype}"
     forward = fastest(f"{job} forward", {c: partial(trial, False, c) for c in configs})
     backward = fastest(f"{job} backward", {c: partial(trial, True, c) for c in configs})

@@ -6,6 +6,8 @@ are written again, so nothing is ever clipped. The matrix may also be SwiGLU's r
 (swiglu.py), which then never exists in bf16.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -14,7 +16,9 @@ from torch import Tensor
 TILE, WARPS = 64, 4
 LARGE = 2**22  # elements, from which a matrix is sampled
 STRIDE = 15  # between sampled tiles of rows: odd, so that they lie anywhere in a sequence
-SPARE = {torch.float8_e4m3fn: 4.0, torch.float8_e5m2: 16.0}
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+SPARE = {E4M3: 4.0, E5M2: 16.0}
+Operand = tuple[Tensor, Tensor]  # a matrix in FP8, and the scale that it is to be multiplied by
 
 
 @triton.jit
@@ -50,7 +54,7 @@ def _values(source, d_hidden, rows, columns, inside, W: tl.constexpr, GATED: tl.
 
 @triton.jit
 def _quantise(
-    source, d_hidden, plain, transposed, found, M, stride, spare, highest,
+    source, d_hidden, plain, transposed, sums, found, M, stride, spare, highest,
     W: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, PASS: tl.constexpr,
 ):  # fmt: skip
     """`found` gets the scale, the sample's largest value, and any that did not fit."""
@@ -64,9 +68,13 @@ def _quantise(
             tl.atomic_max(found + 1, largest, sem="relaxed")
         else:
             for half in tl.static_range(len(tiles)):
-                y = (tiles[half] * (highest / limit)).to(plain.dtype.element_ty)
-                tl.store(plain + (rows * len(tiles) + half) * W + columns, y, inside)
+                y = (tiles[half] * (highest / limit)).to(transposed.dtype.element_ty)
+                if plain is not None:
+                    tl.store(plain + (rows * len(tiles) + half) * W + columns, y, inside)
                 tl.store(transposed + (half * W + columns).to(tl.int64) * M + rows, y, inside)
+            if PASS == "write" and sums is not None:
+                part = tl.sum(tiles[0], 0, keep_dims=True)
+                tl.atomic_add(sums + columns, part, columns < W, sem="relaxed")
             if PASS == "write" and largest > 1.001 * limit:
                 tl.atomic_max(found + 2, largest, sem="relaxed")
             if tl.program_id(0) + first == 0:
@@ -74,19 +82,26 @@ def _quantise(
 
 
 def quantise(
-    x: Tensor, dtype: torch.dtype, gated: bool = False, d_hidden: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """x / scale, the same transposed, and the scale. FP8 matmuls read both operands by rows.
+    x: Tensor,
+    dtype: torch.dtype,
+    plain: bool = True,
+    sums: Tensor | None = None,
+    gated: bool = False,
+    d_hidden: Tensor | None = None,
+) -> tuple[Any, Operand]:
+    """x in FP8, if `plain`, and its transpose. FP8 matmuls read both operands by rows.
 
+    Its columns' sums are added to `sums`.
     If `gated`, it is of swiglu.forward(x) or, given `d_hidden`, of swiglu.backward(x, d_hidden).
     x is in bf16: from fp32, the kernel that Triton 3.6 builds writes wrong bytes.
     """
     M, W = len(x), x.shape[1] // (2 if gated else 1)
     N = W if d_hidden is None else 2 * W
-    plain, transposed = x.new_empty(M, N, dtype=dtype), x.new_empty(N, M, dtype=dtype)
+    out = x.new_empty(M, N, dtype=dtype) if plain else None
+    transposed = x.new_empty(N, M, dtype=dtype)
     found = x.new_zeros(3, dtype=torch.float32)
     sampled = M * N >= LARGE
-    tensors = x.contiguous(), d_hidden, plain, transposed, found
+    tensors = x.contiguous(), d_hidden, out, transposed, sums, found
     constants = SPARE[dtype] if sampled else 1.0, torch.finfo(dtype).max, W, gated, TILE
 
     def launch(name: str, stride: int = 1, down: int = 2**16 - 1) -> None:
@@ -97,7 +112,13 @@ def quantise(
     launch("write")
     if sampled:
         launch("again", down=32)  # few programs, since most times they have nothing to do
-    return plain, transposed, found[0]
+    return (out, found[0]), (transposed, found[0])
+
+
+def matmul(a: Operand, b: Operand, bias: Tensor | None = None, precise: bool = False) -> Tensor:
+    """a @ b.T + bias in bf16. A sum of very many terms needs `precise`, which gives fp32."""
+    dtype = torch.float32 if precise else torch.bfloat16
+    return torch._scaled_mm(a[0], b[0].T, a[1], b[1], bias, None, dtype, not precise)
 
 
 @triton.jit

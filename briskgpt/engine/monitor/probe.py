@@ -5,6 +5,7 @@ A wrong kernel in torch or a driver raises nothing. The loss just falls more slo
 
 import platform
 from contextlib import suppress
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor
 from briskgpt.cache import cache_folder
 from briskgpt.engine import parallel
 from briskgpt.engine.device import Hardware, choose_dtype, detect
-from briskgpt.engine.fast.linear_cross_entropy import LinearCrossEntropy, best_method
+from briskgpt.engine.fast.linear_cross_entropy import LinearCrossEntropy, through_logits
 from briskgpt.errors import UserError, notice
 from briskgpt.stored import checksum
 
@@ -33,7 +34,7 @@ def gradients(device: str, dtype: str) -> list[Tensor]:
         q, k, v = F.linear(x, qkv).view(B, T, 3, H, C // H).permute(2, 0, 3, 1, 4)
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True)  # (B, H, T, D)
         hidden = F.gelu(y.transpose(1, 2).reshape(B * T, C))
-    method = best_method(hidden, head, (), False)
+    method = partial(through_logits, False)
     loss = LinearCrossEntropy.apply(hidden, head, tokens[1].flatten(), method, True)
     return [gradient.cpu() for gradient in torch.autograd.grad(loss, weights)]
 

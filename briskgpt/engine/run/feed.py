@@ -17,7 +17,11 @@ from briskgpt.errors import UserError
 
 
 def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
+    if torch.cuda.is_initialized():  # torch.manual_seed notes its stack, at half a millisecond
+        torch.default_generator.manual_seed(seed)
+        torch.cuda.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from briskgpt import edits, metrics
+from briskgpt.cache import set_mark
 from briskgpt.data.batches import Batches
 from briskgpt.data.tokens import Dataset
 from briskgpt.engine import cost, parallel
@@ -22,7 +23,7 @@ from briskgpt.engine.monitor.records import Record, read_record
 from briskgpt.engine.optim import learning_rate
 from briskgpt.engine.plain import Engine
 from briskgpt.engine.run import announce, dpo, pace, record, verdict
-from briskgpt.engine.run.best import Best, find_best, set_best_aside
+from briskgpt.engine.run.best import Best, best_notes, find_best, set_best_aside
 from briskgpt.engine.run.checkpoint import Saver
 from briskgpt.engine.run.evaluate import mean_loss, to_device
 from briskgpt.engine.run.feed import Feed, seed_everything
@@ -30,7 +31,7 @@ from briskgpt.engine.run.folder import Folder, way_on
 from briskgpt.engine.run.mix import Mix
 from briskgpt.engine.run.retry import release_graphs, retrying
 from briskgpt.engine.run.snapshot import optimizers_of, restoring, snapshot, weights_of
-from briskgpt.engine.run.start import Job
+from briskgpt.engine.run.start import Job, kernels_mark
 from briskgpt.engine.run.stop import Stop
 from briskgpt.engine.run.tuning import Copies
 from briskgpt.errors import Diverged, UserError, notice
@@ -303,7 +304,8 @@ class Run:
             at_an_end = self.over or step == self.state.first_val_iter
             if at_an_end and self.s.objective == "sft" and samples.questions(self.data):
                 if self.best.iter not in (None, step) and not bundle.arch.startswith(OWN):
-                    self.saver.wait()
+                    if best_notes(self.out_dir).get("iter") != str(self.best.iter):
+                        self.saver.wait()
                     bundle, step = load(str(self.out_dir / "best")), self.best.iter
                 line["answers"] = samples.answers(self.engine, bundle, self.data)
                 line["answers_iter"] = step
@@ -333,5 +335,7 @@ class Run:
                     raise
                 notice(f"error: {failure}")  # it must not hide the one that is on its way
         release_graphs(self.engine)
+        if self.engine.plan.compile and self.iter > self.began_at:
+            set_mark(kernels_mark(self.job.hw, self.settings, self.engine.model))
         if not error and not self.s.eval_only:
             announce.outcome(self)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from briskgpt import edits
+from briskgpt.cache import mark_of
 from briskgpt.data.tokenizer import Tokenizer
 from briskgpt.data.tokens import Dataset
 from briskgpt.engine import cost, device, parallel
@@ -126,6 +127,11 @@ def open_machine(s: Settings) -> device.Hardware:
     return hw
 
 
+def kernels_mark(hw: device.Hardware, s: Settings, model: nn.Module) -> Path:
+    step = s.block_size, s.global_batch_size, s.dtype, s.dropout, s.recompute, s.objective
+    return mark_of(hw.name, torch.__version__, step, [p.shape for p in model.parameters()])
+
+
 def make_plan(
     hw: device.Hardware,
     s: Settings,
@@ -138,7 +144,8 @@ def make_plan(
     needs_fp32 = s.dtype == "auto" and getattr(model, "needs_fp32", False)
 
     def choose(seconds: float = float("inf")) -> device.Plan:
-        plan = device.choose(hw, replace(s, dtype="float32") if needs_fp32 else s, seconds)
+        built = kernels_mark(hw, s, model).exists()
+        plan = device.choose(hw, replace(s, dtype="float32") if needs_fp32 else s, seconds, built)
         if needs_fp32:
             plan.reasons["dtype"] = "this model's logits are too large for half precision"
         return plan

@@ -15,6 +15,7 @@ from briskgpt.data.batches import shift
 from briskgpt.engine.inference.answers import judge
 from briskgpt.engine.monitor.records import Record, records
 from briskgpt.engine.run.evaluate import mean_loss
+from briskgpt.model.parts import evaluating
 from briskgpt.terminal import brief
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ def measure(run: "Run", model: nn.Module) -> dict[str, Any]:
         is_target = run.feed.val[1] >= 0
         answers = int((is_target[:, 1:] > is_target[:, :-1]).sum())  # in the validation sequences
         at_most = MOST_JUDGED if run.bundle.task.get("labels") else max(1, answers)
-        return judge(run.judged(model), data, engine.device, engine.dtype, at_most)
+        with evaluating(model):  # once, and not for each of its many calls
+            return judge(run.judged(model), data, engine.device, engine.dtype, at_most)
     if not run.state.loaded or data.tokenizer.eot is None or data.val.mask is not None:
         return {}
     text = Path(__file__).with_name("english.txt").read_text(encoding="utf-8")

@@ -16,6 +16,7 @@ from briskgpt.engine.kernels.tune import can_overlap
 from briskgpt.model import generate, llama
 
 pytest.importorskip("triton")
+from briskgpt.engine.fast import fp8_head  # noqa: E402
 from briskgpt.engine.fast.fused import (  # noqa: E402
     MLP,
     GatedMLP,
@@ -407,10 +408,17 @@ def test_quantising_is_division_and_rounding_in_both_layouts(sampled, how, outli
     if d_hidden is not None:
         want = swiglu.backward(x, d_hidden.clone())
 
-    plain, transposed, scale = quantise.quantise(x, torch.float8_e4m3fn, how != "plain", d_hidden)
+    how = {"gated": how != "plain", "d_hidden": d_hidden}
+    sums = None if how["gated"] else torch.zeros(160, device=DEVICE)
+
+    (plain, scale), (transposed, _) = quantise.quantise(x, quantise.E4M3, sums=sums, **how)
+    (nothing, _), (alone, _) = quantise.quantise(x, quantise.E4M3, plain=False, **how)
 
     assert 100 < want.abs().max() / scale < 448 * (1 + 2**-7)  # e4m3's largest, to a step of bf16
     assert plain.float().equal(transposed.float().T)
+    assert nothing is None and alone.float().equal(transposed.float())
+    if sums is not None:
+        agree([sums], [x.double().sum(0)])
     assert quantise.transpose(plain).float().equal(transposed.float())
     if DEVICE == "cuda":  # the interpreter rounds to FP8 wrongly
         torch.testing.assert_close(
@@ -419,21 +427,23 @@ def test_quantising_is_division_and_rounding_in_both_layouts(sampled, how, outli
 
 
 @needs_gpu
-def test_fp8_gated_mlp_is_near_the_bf16_one():
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_fp8_gated_mlp_is_near_the_bf16_one(pretrained):
     from briskgpt.engine.fast.fp8 import GatedMLP8
 
     inputs = x, up, down = draw(144, 80), weight(416, 80, scale=0.1), weight(80, 208, scale=0.1)
     references, dy = exact(*inputs), draw(144, 80, scale=1e-3)
     want = gated_mlp(*references[:2], None, references[2], None)
 
-    got = GatedMLP8.apply(x, up, None, down, None, None)
+    got = GatedMLP8.apply(x, up, None, down, None, (False, False), pretrained)
 
     ours = [got, *torch.autograd.grad(got, inputs, dy)]
     agree(ours, [want, *torch.autograd.grad(want, references, dy.double())], tolerance=0.12)
 
 
 @needs_gpu
-def test_fp8_linear_is_near_the_bf16_one():
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_fp8_linear_is_near_the_bf16_one(pretrained):
     from briskgpt.engine.fast.fp8 import Linear8
 
     x, w, b, dy = draw(144, 80), weight(48, 80), weight(48), draw(144, 48)
@@ -441,14 +451,15 @@ def test_fp8_linear_is_near_the_bf16_one():
     want = F.linear(rx, rw, rb)
     want.backward(dy.double())
 
-    got = Linear8.apply(x, w, b, (), True)
+    got = Linear8.apply(x, w, b, (), True, pretrained)
     got.backward(dy)
 
     agree([got, x.grad, w.grad, b.grad], [want, rx.grad, rw.grad, rb.grad], tolerance=0.08)
 
 
 @needs_gpu
-def test_fp8_mlp_is_near_the_bf16_one():
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_fp8_mlp_is_near_the_bf16_one(pretrained):
     from briskgpt.engine.fast.fp8 import MLP8
 
     weights = weight(208, 80, scale=0.1), weight(208), weight(80, 208, scale=0.1), weight(80)
@@ -457,7 +468,7 @@ def test_fp8_mlp_is_near_the_bf16_one():
     want = F.linear(F.gelu(F.linear(rx, *rw[:2])), *rw[2:])
     want.backward(dy.double())
 
-    got = MLP8.apply(x, *weights, "none", gelu.TILES[:1] * 2)
+    got = MLP8.apply(x, *weights, "none", gelu.TILES[:1] * 2, pretrained)
     got.backward(dy)
 
     ours, theirs = (
@@ -465,3 +476,57 @@ def test_fp8_mlp_is_near_the_bf16_one():
         [want, rx.grad, *(w.grad for w in rw)],
     )
     agree(ours, theirs, tolerance=0.12)
+
+
+@pytest.mark.parametrize("distinct", [20, 150])
+def test_a_sample_of_the_vocabulary_is_unbiased_and_has_the_targets_that_fit(distinct):
+    targets = torch.cat([torch.arange(distinct).repeat(2), torch.tensor([-1] * 9)]).to(DEVICE)
+    total = torch.zeros(300, device=DEVICE)
+
+    for _ in range(3000):
+        order, worth = fp8_head.sample_columns(targets, 300, 100)
+        total[order[:100]] += worth / 3000
+
+    assert order.sort()[0].equal(torch.arange(300, device=DEVICE))
+    assert total[:distinct].tolist() == pytest.approx(
+        [1] * distinct, abs=1e-3 + distinct // 100 / 10
+    )
+    assert total[distinct:].mean().item() == pytest.approx(1, abs=0.1)
+
+
+@needs_gpu
+@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize("fewest", [256, 4096])
+def test_the_mean_of_fp8_heads_is_near_cross_entropy(pretrained, fewest, monkeypatch):
+    monkeypatch.setattr(fp8_head, "FEWEST", fewest)
+    monkeypatch.setattr(linear_cross_entropy, "chunk_size", lambda *_: 96)
+    inputs, targets = (draw(144, 80), weight(1000, 80, scale=0.3)), torch.randint(-1, 1000, [144])
+    targets[:9] = -1
+    x, W = references = exact(*inputs)
+    want = F.cross_entropy(x @ W.T, targets.cuda(), ignore_index=-1, reduction="sum")
+    method, head = (
+        partial(fp8_head.head_in_fp8, pretrained),
+        linear_cross_entropy.LinearCrossEntropy,
+    )
+
+    got = sum(head.apply(*inputs, targets.cuda(), method, True) for _ in range(200)) / 200
+
+    agree([got], [want])
+    agree(torch.autograd.grad(got, inputs), torch.autograd.grad(want, references), tolerance=0.15)
+
+
+@pytest.mark.parametrize("V", [50, 9000])
+def test_the_loss_kernel_takes_a_soft_cap(V):
+    inputs = draw(7, 16), weight(V, 16, scale=2)
+    targets = torch.tensor([3, -1, 0, V - 1, 9, 9, 20], device=DEVICE)
+    x, W = references = exact(*inputs)
+    want = F.cross_entropy(5 * (x @ W.T / 5).tanh(), targets, ignore_index=-1, reduction="sum")
+    method = partial(linear_cross_entropy.through_logits, True)
+
+    got = linear_cross_entropy.LinearCrossEntropy.apply(*inputs, targets, method, True, 5.0)
+
+    agree([got], [want])
+    wanted = torch.autograd.grad(want, references)
+    for again in True, False:  # the first is for a second derivative
+        found = torch.autograd.grad(got, inputs, create_graph=again)
+        agree(found, wanted, tolerance=3e-2 if DEVICE == "cuda" else 2e-4)
