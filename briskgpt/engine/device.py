@@ -12,7 +12,7 @@ from briskgpt.engine.settings import Settings
 from briskgpt.errors import UserError, notice
 
 # compile turns them on
-KERNELS = tuple("loss attention columns norm swiglu rope lora gelu overlap".split())
+KERNELS = tuple("loss attention norm swiglu rope lora gelu overlap".split())
 WORTH_COMPILING = 60.0  # seconds of training from which kernels save more than building them takes
 WORTH_LOADING = 20.0  # the same for kernels that an earlier run has built
 AMD_BF16 = r"gfx(908|90a|9[4-9].|1[1-9]..)"  # Instinct from the MI100 on, and Radeon from RDNA 3

@@ -7,11 +7,12 @@ import io
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +70,8 @@ class Foreign(nn.Module):
         self.theirs.training = self.training
         more = {} if positions is None else {"position_ids": positions}
         if cache is None:
-            return module(input_ids=tokens, use_cache=False, return_dict=True, **more)
+            with nullcontext() if more or torch.compiler.is_compiling() else _not_packed():
+                return module(input_ids=tokens, use_cache=False, return_dict=True, **more)
         from transformers.generation.utils import ALL_CACHE_NAMES
 
         cache.advance(tokens.shape[1])
@@ -97,6 +99,13 @@ class ForeignWithHead(Foreign):
     def head(self, x: Tensor) -> Tensor:
         logits = self.lm_head(x) if self.scale == 1 else self.lm_head(x) * self.scale
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+
+
+def _not_packed() -> Any:
+    """Or transformers would look, and wait for the GPU at every step to see the answer."""
+    return patch(
+        "transformers.masking_utils.find_packed_sequence_indices", lambda _: None, create=True
+    )
 
 
 def wrapped(theirs: Any) -> Foreign:

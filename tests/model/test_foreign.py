@@ -167,3 +167,15 @@ def test_a_repositorys_own_code_is_never_run(tmp_path):
     with refused("own code is never run"):
         briskgpt.load(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gemma3_text"])
+def test_a_forward_pass_reads_no_value_back_from_the_device(family, tmp_path):
+    make(tmp_path / "model", family)
+    model = load(str(tmp_path / "model")).model
+
+    with torch.profiler.profile() as trace:
+        model.body(torch.zeros(2, 16, dtype=torch.long))
+
+    names = {event.name for event in trace.events()}
+    assert "aten::linear" in names and "aten::item" not in names

@@ -12,5 +12,6 @@ stacked.py                with compile, one matmul for layers that share an inpu
 rope.py                   with compile, rotary positions in place
 adamw.py                  clipping inside AdamW
 graph.py                  the whole step as a CUDA graph
-fp8.py                    8-bit matmuls, on request
+streams.py                in that graph, independent kernels side by side
+fp8.py, fp8_head.py       8-bit matmuls, on request
 """

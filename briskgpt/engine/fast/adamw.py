@@ -5,12 +5,14 @@ own groups and state, so `optimizer.step()` can take over at any time.
 """
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from briskgpt.engine.fast.streams import together
 from briskgpt.engine.muon import Muon
 from briskgpt.engine.shipped import as_shipped
 from briskgpt.model.parts import modules_of
@@ -74,7 +76,9 @@ def update(optimizers: list[Any], model: nn.Module, limit: float) -> Tensor | No
             options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
             options |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
             options |= {"fused": True, "grad_scale": divisor, "amsgrad": False}
-            adamw(params, gradients, means, squares, [], steps, **options)
+            lists: Any = params, gradients, means, squares, [], steps
+            halves = ([each[i::2] for each in lists] for i in range(min(2, len(params))))
+            together(*(partial(adamw, *half, **options) for half in halves))  # no idle tails
         for p in params:
             p.grad = None
     return norm

@@ -230,6 +230,8 @@ class FastEngine(Engine):
             finally:
                 self.forward.launch_bound = False
         graphed.function = call
+        one_pass = len(batch[0]) <= self.micro_batch_size
+        graphed.ahead = shipped and one_pass and self.forward.size(model, batch[0]) < 1
         state = [shipped, model, self.s, self.plan, self.dtype, self.micro_batch_size]
         with self._rates_in_tensors(self.optimizers if training else []):
             if training:

@@ -23,7 +23,7 @@ from briskgpt.engine.swap import Swap, wrapping
 from briskgpt.model.parts import blocks_of
 
 Call = Callable[..., Any]
-TINY = 1 / 3  # of a small step
+TINY = 1 / 3  # the size of a step below which the model is compiled whole
 
 
 class Forward:
@@ -52,12 +52,15 @@ class Forward:
             self.stacks[model] = blocks, size
         return self.stacks[model]
 
-    def _is_small(self, model: nn.Module, x: Tensor, share: float = 1) -> bool:
+    def size(self, model: nn.Module, x: Tensor) -> float:
+        """Of a step on these tokens. Below 1, it is small."""
+        return x.numel() * self._stack(model)[1] / max(1, self.engine.small_step)
+
+    def _is_small(self, model: nn.Module, x: Tensor, below: float = 1) -> bool:
         """Our layers save the GPU's time and cost Python's, so such a step takes torch's own."""
         s = self.engine.s
         asked = s.fp8 or s.recompute or s.attention != "auto"
-        small = x.numel() * self._stack(model)[1] < self.engine.small_step * share
-        return self.launch_bound and small and not asked
+        return self.launch_bound and self.size(model, x) < below and not asked
 
     @property
     def compiles(self) -> bool:

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from briskgpt.engine.fast.fused import MLP, GatedMLP
-from briskgpt.engine.fast.graph import together
 from briskgpt.engine.fast.linear import Linear, first_order_only, join, like
+from briskgpt.engine.fast.streams import together
 from briskgpt.engine.kernels import swiglu
 from briskgpt.engine.kernels.gelu import TILES, Config, Tile, gelu_matmul
 from briskgpt.engine.kernels.quantise import E4M3, E5M2, Operand, matmul, quantise
@@ -42,7 +42,7 @@ def _kept(ctx: Any) -> list[Operand]:
 
 def _incoming(grads: Any, with_bias: bool) -> tuple[Operand, Operand, Tensor | None]:
     """The gradient of a layer's output in both layouts, and of its bias."""
-    grad = join(grads, sums=False, kernels=True)[0]
+    grad = join(grads)
     d_bias = grad.new_zeros(grad.shape[1], dtype=torch.float32) if with_bias else None
     return *quantise(grad, E5M2, sums=d_bias), d_bias
 
@@ -55,7 +55,7 @@ def _outgoing(dy: Operand, dy_t: Operand, x_t: Operand, w_t: Operand) -> list[Te
 class Linear8(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, sizes: Any, kernels: bool, pretrained: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, sizes: Any, pretrained: bool
     ) -> Any:
         weight, bias = like(weight, x), like(bias, x)
         (x8, w8), transposed = _operands(pretrained, x, weight)
@@ -67,7 +67,7 @@ class Linear8(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         x_t, w_t = _kept(ctx)
         dy, dy_t, d_bias = _incoming(grads, ctx.needs_input_grad[2])
-        return *_outgoing(dy, dy_t, x_t, w_t), d_bias, None, None, None
+        return *_outgoing(dy, dy_t, x_t, w_t), d_bias, None, None
 
 
 class MLP8(torch.autograd.Function):
@@ -169,8 +169,8 @@ def _quickest(ways: list[tuple[Any, ...]], tokens: int, *shapes: tuple[int, int]
 @cache
 def best_linear(tokens: int, outputs: int, inputs: int, pretrained: bool) -> tuple[Any, ...]:
     """Linear8, if a layer of this shape gains more from FP8 than the conversions cost."""
-    ways = [(Linear, (), True), (Linear8, (), True, pretrained)]
-    function, _, _, *options = _quickest(ways, tokens, (outputs, inputs))
+    ways = [(Linear, ()), (Linear8, (), pretrained)]
+    function, _, *options = _quickest(ways, tokens, (outputs, inputs))
     return function, *options
 
 

@@ -11,50 +11,49 @@ from torch import Tensor
 
 from briskgpt.engine.cost import padded
 from briskgpt.engine.fast.linear_cross_entropy import Chunks, Result
-from briskgpt.engine.kernels.loss import FP8_SCALE, softmax_loss
-from briskgpt.engine.kernels.quantise import E4M3, E5M2, matmul, quantise, transpose
+from briskgpt.engine.kernels.loss import FP8_SCALE, row_factors, softmax_loss
+from briskgpt.engine.kernels.quantise import E4M3, E5M2, Operand, matmul, quantise, transpose
 
 FEWEST = 16384  # columns in a sample. It also has a third of the vocabulary
 TARGET_WEIGHT = 64.0
 
 
-def sample_columns(targets: Tensor, V: int, count: int) -> tuple[Tensor, Tensor]:
-    """An order of the V tokens, whose first `count` are the sample, and how many each stands for.
+def sample_columns(weights: Tensor, draws: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """An order of the columns, whose first `count` are the sample, and how many each stands for.
 
-    This is priority sampling, by Duffield, Lund and Thorup. It stays unbiased even if the targets
-    alone would overfill the sample.
+    This is priority sampling, by Duffield, Lund and Thorup, from uniform `draws`. It is unbiased
+    even if the targets alone would overfill the sample. Columns of no weight stay last.
     """
-    weights = torch.ones(V, device=targets.device)
-    weights.index_add_(0, targets.clamp(min=0), (targets >= 0) * TARGET_WEIGHT)
-    priorities, order = (weights / torch.rand_like(weights)).sort(descending=True)
-    threshold = priorities[count] if count < V else 0.0
-    return order, (threshold / weights[order[:count]]).clamp(min=1)
+    priorities, order = (weights / draws.clamp(min=1e-9)).sort(descending=True, stable=True)
+    threshold = priorities[count] if count < len(weights) else 0.0
+    return order, (threshold / weights[order[:count]].clamp(min=1)).clamp(min=1)[:, None]
 
 
 def head_in_fp8(
     pretrained: bool, chunks: Chunks, W: Tensor, V: int, _: bool, trained: bool, cap: float = 0
 ) -> Result:
-    """The loss kernel writes the sample's gradient in 8 bits, at a fixed scale."""
-    count = min(len(W), max(FEWEST, padded(V // 3)))
-    order, worth = sample_columns(torch.cat([chunk[1] for chunk in chunks]), V, min(V, count))
-    order = torch.cat([order, torch.arange(V, len(W), device=W.device)])  # the padding stays last
-    worth = torch.cat([worth, worth.new_zeros(count - len(worth))])[:, None]
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(W), device=W.device))
-    W = W[order]
-    w8 = None if pretrained else quantise(W, E4M3)[0]
-    w_t = quantise(W[:count] * worth.to(W.dtype), E4M3, plain=False)[1]
-    scale = worth.new_full((), 1 / FP8_SCALE)
-    losses, total = [], worth.new_zeros(count, W.shape[1])
-    for x, targets, dx in chunks:
-        x8, x_t = quantise(x, E4M3, plain=not pretrained)
-        logits = matmul(x8, w8) if w8 else x @ W.T
+    count, columns = min(len(W), max(FEWEST, padded(V // 3))), torch.arange(len(W), device=W.device)
+    every = torch.cat([targets for _, targets, _ in chunks])
+    weights = (columns < V).float().index_add_(0, every.clamp(min=0), (every >= 0) * TARGET_WEIGHT)
+    draws, scale = torch.rand_like(weights), weights.new_full((), 1 / FP8_SCALE)
+    losses, factors, dW = [], [], weights.new_zeros(W.shape) if trained else None
+    for i, (x, targets, dx) in enumerate(chunks):
+        # The chunks take turns at the other columns, so that a step reaches most of them.
+        order, worth = sample_columns(weights, (draws + i / len(chunks)) % 1, count)
+        places = torch.empty_like(order).scatter_(0, order, columns)
+        targets, rows = places[targets].where(targets >= 0, -1), W[order]
+        logits = x @ rows.T if pretrained else matmul(quantise(x, E4M3)[0], quantise(rows, E4M3)[0])
         grad = logits.new_empty(len(x), count, dtype=E5M2)
-        targets = places[targets].where(targets >= 0, -1)
         losses.append(softmax_loss(logits, targets, V, True, cap, grad))
+        factors.append(row_factors(losses[-1]))
         del logits
-        dx.copy_(matmul((grad, scale), w_t, precise=True))
-        if trained:
-            total.addcmul_(matmul((transpose(grad), scale), x_t, precise=True), worth)
+        dx.copy_(matmul((grad, scale), _transposed(rows[:count], worth), precise=True))
+        if dW is not None:
+            part = matmul((transpose(grad), scale), _transposed(x, factors[-1]), precise=True)
+            dW.index_add_(0, order[:count], part.mul_(worth))
         del grad
-    dW = total.new_zeros(W.shape).index_copy_(0, order[:count], total) if trained else None
-    return losses, dW, None
+    return losses, dW, torch.cat(factors)
+
+
+def _transposed(matrix: Tensor, factors: Tensor) -> Operand:
+    return quantise(matrix * factors.to(matrix.dtype), E4M3, plain=False)[1]

@@ -9,8 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from briskgpt.engine.fast.graph import together
-from briskgpt.engine.fast.linear import first_order_only, join, like, weight_gradient, worth_keeping
+from briskgpt.engine.fast.linear import (
+    bias_gradient,
+    first_order_only,
+    join,
+    like,
+    weight_gradient,
+    worth_keeping,
+)
+from briskgpt.engine.fast.streams import together
 from briskgpt.engine.kernels import norm, swiglu
 from briskgpt.engine.kernels.gelu import Config, gelu_matmul
 from briskgpt.engine.swap import autocast_dtype
@@ -49,13 +56,14 @@ class MLP(torch.autograd.Function):
         ctx.overwritten = True
         _, up_trains, up_bias_trains, down_trains, down_bias_trains = ctx.needs_input_grad[:5]
 
-        dy, d_down_bias = join([grad], down_bias_trains, kernels=True)
+        dy = join([grad])
         d_up_bias = x.new_zeros(len(up), dtype=torch.float32) if up_bias_trains else None
         d_hidden = gelu_matmul(dy, down, saved, d_up_bias, ctx.curve, True, ctx.configs[1])
-        dx, d_up, d_down = together(
+        dx, d_up, d_down, d_down_bias = together(
             lambda: d_hidden @ up,
             lambda: weight_gradient(ctx.up, d_hidden, x if up_trains else None),
             lambda: weight_gradient(ctx.down, dy, saved if down_trains else None),
+            lambda: bias_gradient(dy, down_bias_trains),
         )
         return dx, d_up, d_up_bias, d_down, d_down_bias, None, None
 
@@ -86,13 +94,14 @@ class GatedMLP(torch.autograd.Function):
         first_order_only()
         x, gate_up, up, down = ctx.saved_tensors
         _, _, up_bias_trains, down_trains, down_bias_trains = ctx.needs_input_grad[:5]
-        dy, d_down_bias = join([grad], down_bias_trains, kernels=True)
+        dy = join([grad])
+        d_down_bias = bias_gradient(dy, down_bias_trains)
         down = like(ctx.down, dy) if down is None else down
         d_gate_up, hidden = swiglu.matmul_backward(dy, down, gate_up, ctx.fused)
         d_down = weight_gradient(ctx.down, dy, hidden if down_trains else None)
         del hidden
         d_up = weight_gradient(ctx.up, d_gate_up, x)
-        d_up_bias = join([d_gate_up], up_bias_trains, kernels=True)[1]
+        d_up_bias = bias_gradient(d_gate_up, up_bias_trains)
         dx = d_gate_up @ (like(ctx.up, dy) if up is None else up)
         return dx, d_up, d_up_bias, d_down, d_down_bias, None
 

@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from briskgpt import metrics
+from briskgpt.engine.fast.streams import forking, stream
 from briskgpt.errors import notice
 from briskgpt.model.parts import hooks_of, modules_of
 from briskgpt.terminal import brief
@@ -27,7 +27,6 @@ from briskgpt.terminal import brief
 SYNC = "called a synchronizing CUDA operation"  # torch's warning
 PATIENCE = 8  # calls in a row that each find a change, after which there will be no graph
 SCALARS = {bool, int, float, str, type(None)}
-_running = False  # a function that is in a graph, or soon will be
 
 
 def state_of(thing: Any) -> Any:
@@ -55,27 +54,6 @@ def state_of(thing: Any) -> Any:
     return state_of(vars(thing)) if is_dataclass(thing) else id(thing)
 
 
-@cache
-def _stream(branch: int) -> torch.cuda.Stream:
-    """The default stream cannot be recorded, and graphs share memory only within one stream."""
-    return torch.cuda.Stream()
-
-
-def together(first: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
-    """The results of independent works. In a graph they run side by side, to fill the GPU."""
-    if not _running or torch.cuda.current_stream() != _stream(0):
-        return [work() for work in (first, *others)]
-    branches, results = [_stream(i + 1) for i in range(len(others))], []
-    for branch, work in zip(branches, others, strict=True):
-        branch.wait_stream(_stream(0))
-        with torch.cuda.stream(branch):
-            results.append(work())
-    results.insert(0, first())
-    for branch in branches:
-        _stream(0).wait_stream(branch)
-    return results
-
-
 class Graphed:
     """Calls `function` as it is twice, to warm up and to watch it, and from then on as a replay."""
 
@@ -91,6 +69,7 @@ class Graphed:
         self.fall_back = fall_back
         self.siblings = siblings
         self.may_draw = may_draw
+        self.ahead = False  # see streams.forking
         self.graph: torch.cuda.CUDAGraph | None = None
         self.key: Any = None
         self.warm = False
@@ -155,21 +134,14 @@ class Graphed:
         gc.collect()  # autograd's nodes and cached memory belong to their stream
         torch.cuda.empty_cache()
 
-    def _call(self, inputs: Any) -> Any:
-        global _running
-        _running = True
-        try:
-            return self.function(*inputs)
-        finally:
-            _running = False
-
     def _on_our_stream(self, inputs: tuple[Tensor, ...]) -> Any:
-        _stream(0).wait_stream(torch.cuda.current_stream())
+        """The default one cannot be recorded, and graphs share memory only within one stream."""
+        stream("trunk").wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(_stream(0)):
-                return self._call(inputs)
+            with torch.cuda.stream(stream("trunk")), forking(ahead=False):
+                return self.function(*inputs)
         finally:
-            torch.cuda.current_stream().wait_stream(_stream(0))
+            torch.cuda.current_stream().wait_stream(stream("trunk"))
 
     def _record(self, inputs: tuple[Tensor, ...]) -> str:
         """Returns why it could not, if so. No kernel has run, either way."""
@@ -180,8 +152,11 @@ class Graphed:
         gc.disable()  # freeing an old graph meanwhile would spoil the recording
         try:
             # thread_local: a checkpoint may be leaving the GPU on another thread meanwhile.
-            with torch.cuda.graph(graph, pool, _stream(0), "thread_local"):
-                self.outputs = self._call(self.inputs)
+            with (
+                torch.cuda.graph(graph, pool, stream("trunk"), "thread_local"),
+                forking(self.ahead),
+            ):
+                self.outputs = self.function(*self.inputs)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

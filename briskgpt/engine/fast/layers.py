@@ -102,8 +102,7 @@ class Layers:
             from briskgpt.engine.fast.fp8 import best_linear
 
             function, *options = best_linear(len(rows), *weight.shape, self.engine.plan.pretrained)
-        kernels = "columns" in self.kernels and len(rows) > 0
-        y = function.apply(rows, weight, bias, sizes, kernels, *options)
+        y = function.apply(rows, weight, bias, sizes, *options)
         if sizes:
             return tuple(part.view(*x.shape[:-1], part.shape[1]) for part in y)
         return y.view(*x.shape[:-1], len(weight))
@@ -236,7 +235,7 @@ def fastest_attention(query: Tensor, key_heads: int, dropout: float) -> str:
         def run() -> Any:
             q, k, v = (t.view(B, T, -1, D).transpose(1, 2) for t in inputs)
             y = attend(kernel, q, k, v, **options)
-            return join(torch.autograd.grad(y, inputs, grad), sums=False, kernels=True)
+            return join(torch.autograd.grad(y, inputs, grad))
 
         return run
 

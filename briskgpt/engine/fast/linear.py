@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from briskgpt.engine.fast.graph import together
 from briskgpt.engine.fast.stacked import LARGE, Stacked
+from briskgpt.engine.fast.streams import ahead, together
 
 _accumulating = False
 
@@ -73,39 +73,28 @@ def weight_gradient(weight: Tensor, dy: Tensor, x: Tensor | None) -> Tensor | No
     return product(dy.T, x)
 
 
-def join(parts: Sequence[Tensor], sums: bool, kernels: bool) -> tuple[Tensor, Tensor | None]:
-    """Gradients (N, C) side by side as one matrix. With `sums`, also its column sums: a bias's."""
+def bias_gradient(dy: Tensor, wanted: bool) -> Tensor | None:
+    """The sums of dy's columns. A GPU's matmul adds them up sooner than its `sum` does."""
+    if wanted and dy.is_cuda and dy.dtype != torch.float32 and _has_fp32_output(dy.dtype):
+        return product(dy.new_ones(8, len(dy)), dy)[0]
+    return dy.sum(0, dtype=torch.float32) if wanted else None
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    """Gradients (N, C) side by side as one matrix. Our attention kernel writes them so already."""
     first = parts[0]
-    N = len(first)
     *starts, width = accumulate((part.shape[1] for part in parts), initial=0)
-    # Our attention kernel writes its three gradients side by side already.
     joined = all(
         part.stride() == (width, 1) and part.data_ptr() == first.data_ptr() + start * part.itemsize
         for start, part in zip(starts, parts, strict=True)
     )
-    if not kernels:
-        whole = first.as_strided((N, width), (width, 1)) if joined else torch.cat(list(parts), 1)
-        return whole, whole.sum(0, dtype=torch.float32) if sums else None
-
-    from briskgpt.engine.kernels.norm import copy_and_sum
-
-    total = first.new_zeros(width, dtype=torch.float32) if sums else None
-    if joined:
-        whole = first.as_strided((N, width), (width, 1))
-        if sums:
-            copy_and_sum(whole, None, total)
-        return whole, total
-    whole = first.new_empty(N, width)
-    for start, part in zip(starts, parts, strict=True):
-        span = slice(start, start + part.shape[1])
-        copy_and_sum(part, whole[:, span], None if total is None else total[span])
-    return whole, total
+    return first.as_strided((len(first), width), (width, 1)) if joined else torch.cat([*parts], 1)
 
 
 def like(tensor: Tensor | None, x: Tensor) -> Any:
     if isinstance(tensor, Stacked):
         return tensor.stack.rounded(x.dtype)
-    return None if tensor is None else tensor.to(x.dtype)
+    return None if tensor is None else ahead(Tensor.to, tensor, x.dtype)
 
 
 def worth_keeping(weight: Tensor, rounded: Tensor) -> Tensor | None:
@@ -118,13 +107,11 @@ class Linear(torch.autograd.Function):
     """F.linear of x (N, C) in x's dtype, split into `sizes` if there are any."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Any, kernels: bool
-    ) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Any) -> Any:
         # Rounded at each use, so that no copy can go stale. A frozen weight does not need x.
         rounded = like(weight, x)
         ctx.save_for_backward(x if weight.requires_grad else None, worth_keeping(weight, rounded))
-        ctx.weight, ctx.kernels = weight, kernels
+        ctx.weight = weight
         y = F.linear(x, rounded, like(bias, x))
         return y.split(sizes, -1) if sizes else y
 
@@ -134,16 +121,16 @@ class Linear(torch.autograd.Function):
         if torch.is_grad_enabled() and not isinstance(ctx.weight, Stacked):  # a second derivative
             dy = torch.cat(grads, 1)
             d_bias = dy.sum(0) if ctx.needs_input_grad[2] else None
-            return dy @ like(ctx.weight, dy), None if x is None else dy.T @ x, d_bias, None, None
+            return dy @ like(ctx.weight, dy), None if x is None else dy.T @ x, d_bias, None
         first_order_only()
-        dy = join(grads, False, ctx.kernels)[0]
+        dy = join(grads)
         rounded = like(ctx.weight, dy) if rounded is None else rounded
         gradients = together(
             lambda: dy @ rounded if ctx.needs_input_grad[0] else None,
             lambda: weight_gradient(ctx.weight, dy, x),
-            lambda: join([dy], ctx.needs_input_grad[2], ctx.kernels)[1],
+            lambda: bias_gradient(dy, ctx.needs_input_grad[2]),
         )
-        return *gradients, None, None
+        return *gradients, None
 
 
 class Embedding(torch.autograd.Function):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from briskgpt.engine.cost import chunk_size, padded
 from briskgpt.engine.fast.linear import bypasses_autograd, product
+from briskgpt.engine.fast.streams import ahead
 from briskgpt.engine.kernels.tune import can_overlap, fastest
 
 Chunks = list[tuple[Tensor, ...]]  # inputs, targets, and room for the gradient
@@ -141,7 +142,8 @@ class LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         """The summed loss of x (N, C). Gradients are made here, while the logits are at hand."""
         # Centring needs no term of its own: softmax ignores a shift, and its gradient sums to 0.
-        W, V = centred(weight, x.dtype, not cap)[0], len(weight)  # but a soft cap would see it
+        # But a soft cap would see it.
+        W, V = ahead(centred, weight, x.dtype, not cap)[0], len(weight)
         method = partial(method, cap=cap) if cap else method
         dx = torch.empty_like(x) if backward else x
         size = chunk_size(len(x), V, x.is_cuda)

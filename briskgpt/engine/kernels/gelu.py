@@ -17,7 +17,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from briskgpt.engine.kernels.norm import copy_and_sum
 from briskgpt.engine.kernels.tune import bind_context, can_overlap, fastest
 
 # Both GELUs as x * (1 + tanh(a x + b x^3 + c x^5)) / 2. The first is OpenAI's definition; the
@@ -114,7 +113,7 @@ def reference_gelu_matmul(
     torch.ops.aten.gelu_backward(out, saved, approximate=curve, grad_input=out)
     torch.ops.aten.gelu_(saved, approximate=curve)
     if bias is not None:
-        copy_and_sum(out, None, bias)
+        bias += out.sum(0, dtype=torch.float32)
     return out
 
 

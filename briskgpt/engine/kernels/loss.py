@@ -14,6 +14,7 @@ from torch import Tensor
 from briskgpt.engine.kernels.gelu import tanh
 
 FP8_SCALE = 2.0**15  # lifts probabilities as small as 1e-9 into e5m2's range
+LEAST = tl.constexpr(2.0**-10)
 LANES, WARPS = 1024, 32
 
 
@@ -38,14 +39,17 @@ def _cross_entropy(
         top = new_top
     highest = tl.max(top, 0)
     log_sum = highest + tl.log2(tl.sum(total * tl.exp2(top - highest), 0))
-    tl.store(losses + row, tl.where(target >= 0, log_sum * 0.6931471805599453 - target_logit, 0.0))
+    loss = log_sum * 0.6931471805599453 - target_logit
+    tl.store(losses + row, tl.where(target >= 0, loss, 0.0))
 
     scale = tl.where(target >= 0, SCALE, 0.0)
+    if SCALE > 1:  # see row_factors
+        scale /= tl.maximum(1 - tl.exp(-loss), LEAST)
     for start in tl.static_range(0, WRITTEN, LANES * 8):
         x = _read(logits, start, tile, V, WRITTEN, LANES, CAP, "evict_first")
         grad = tl.exp2(x - log_sum)
         grad = tl.where(start + tile == target, grad - 1, grad)
-        if CAP:  # its slope. The padding's, at -inf, must not make a NaN
+        if CAP > 0:  # its slope. The padding's, at -inf, must not make a NaN
             share = tl.maximum(x * (0.6931471805599453 / CAP), -1.0)
             grad *= 1 - share * share
         tl.store(out + start + tile, grad * scale, start + tile < WRITTEN)
@@ -53,7 +57,7 @@ def _cross_entropy(
 
 @triton.jit
 def _capped(x, CAP: tl.constexpr):
-    return CAP * tanh(x * (1 / CAP)) if CAP else x
+    return CAP * tanh(x * (1 / CAP)) if CAP > 0 else x
 
 
 @triton.jit
@@ -68,6 +72,14 @@ def _read(
     if start + LANES * 8 > V:
         x = tl.where(start + tile < V, x, -float("inf"))
     return x
+
+
+def row_factors(losses: Tensor) -> Tensor:
+    """What each row of an FP8 gradient has been divided by, (N, 1): 1 - its target's probability.
+
+    So the target's entry is -1. Else e5m2 would round every unlikely target's the same way, to -1.
+    """
+    return (1 - (-losses).exp()).clamp(min=LEAST.value)[:, None]
 
 
 def softmax_loss(

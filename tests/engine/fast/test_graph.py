@@ -88,6 +88,21 @@ def test_a_change_in_mid_run_takes_effect(name):
 
 @needs_gpu
 @unedited
+@pytest.mark.parametrize("arch", ["gpt2", "llama"])
+def test_the_branches_of_a_small_steps_graph_give_what_one_stream_does(arch):
+    def run(graph):
+        how = {"small_step": 1e9 if graph else 0, "micro_batch_size": 3, "cuda_graph": graph}
+        engine = engine_for(tiny_model(arch, n_embd=256), dtype="bfloat16", **how)
+        engine.set_lr(1e-3)
+        found = [torch.stack(engine.capture(train_step)(*batch(i))) for i in range(12)]
+        assert not graph or engine.graphs[train_step].ahead and engine.graphs[train_step].graph
+        return torch.stack(found)
+
+    torch.testing.assert_close(run(True), run(False), rtol=5e-3, atol=0)
+
+
+@needs_gpu
+@unedited
 def test_so_does_a_constant_of_the_models_file(monkeypatch):
     def run(fast):
         monkeypatch.setattr(speedrun, "SOFT_CAP", 15.0)

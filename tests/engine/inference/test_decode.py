@@ -208,3 +208,15 @@ def test_the_repetition_penalty_is_the_same_with_both_caches():
     plain, static = (text(decoder, [1, 2], 1, 20, how) for decoder in decoders)
 
     assert plain == static and len({1, 2, *plain[0]}) > 15
+
+
+@pytest.mark.slow
+def test_the_speedrun_model_writes_the_same_with_kernels():
+    model, how = tiny_model("speedrun", n_layer=1), Sampling(temperature=0)
+    decoders = (
+        Decoder(model, DEVICE, torch.float32, kernels=on, static=True) for on in (True, False)
+    )
+
+    with_kernels, without = (text(decoder, [1, 2, 3], 2, 6, how) for decoder in decoders)
+
+    assert with_kernels == without and len(set(without[0])) > 2

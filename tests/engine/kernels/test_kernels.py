@@ -10,7 +10,7 @@ from torch import nn
 
 from briskgpt.engine.attention import bounds_of, formula
 from briskgpt.engine.fast import linear_cross_entropy
-from briskgpt.engine.fast.linear import join
+from briskgpt.engine.fast.linear import bias_gradient, join
 from briskgpt.engine.fast.stacked import reference_gradients, reference_merge
 from briskgpt.engine.kernels.tune import can_overlap
 from briskgpt.model import generate, llama
@@ -310,13 +310,13 @@ def test_the_fit_to_exact_gelu_is_far_within_bf16s_rounding():
     assert (fit - F.gelu(x)).abs().max() < 3e-5
 
 
-@pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("side_by_side", [True, False])
-def test_join_is_cat_and_a_column_sum(kernels, side_by_side):
-    whole = draw(140, 3 * 40).detach()
+def test_join_is_cat_and_a_bias_gradient_its_column_sums(side_by_side):
+    whole = draw(139, 3 * 41).detach()
     parts = [part if side_by_side else part.clone() for part in whole.chunk(3, -1)]
 
-    joined, total = join(parts, True, kernels)
+    joined = join(parts)
+    total = bias_gradient(joined, True)
 
     assert joined.equal(whole)
     assert (joined.data_ptr() == whole.data_ptr()) == side_by_side
@@ -451,7 +451,7 @@ def test_fp8_linear_is_near_the_bf16_one(pretrained):
     want = F.linear(rx, rw, rb)
     want.backward(dy.double())
 
-    got = Linear8.apply(x, w, b, (), True, pretrained)
+    got = Linear8.apply(x, w, b, (), pretrained)
     got.backward(dy)
 
     agree([got, x.grad, w.grad, b.grad], [want, rx.grad, rw.grad, rb.grad], tolerance=0.08)
@@ -480,18 +480,18 @@ def test_fp8_mlp_is_near_the_bf16_one(pretrained):
 
 @pytest.mark.parametrize("distinct", [20, 150])
 def test_a_sample_of_the_vocabulary_is_unbiased_and_has_the_targets_that_fit(distinct):
-    targets = torch.cat([torch.arange(distinct).repeat(2), torch.tensor([-1] * 9)]).to(DEVICE)
-    total = torch.zeros(300, device=DEVICE)
+    weights, total = torch.ones(310, device=DEVICE), torch.zeros(310, device=DEVICE)
+    weights[:distinct], weights[300:] = 1 + fp8_head.TARGET_WEIGHT, 0
 
-    for _ in range(3000):
-        order, worth = fp8_head.sample_columns(targets, 300, 100)
-        total[order[:100]] += worth / 3000
+    for draws in torch.rand(3000, 310, device=DEVICE):
+        order, worth = fp8_head.sample_columns(weights, draws, 100)
+        total[order[:100]] += worth[:, 0] / 3000
 
-    assert order.sort()[0].equal(torch.arange(300, device=DEVICE))
+    assert order[300:].tolist() == list(range(300, 310))
     assert total[:distinct].tolist() == pytest.approx(
         [1] * distinct, abs=1e-3 + distinct // 100 / 10
     )
-    assert total[distinct:].mean().item() == pytest.approx(1, abs=0.1)
+    assert total[distinct:300].mean().item() == pytest.approx(1, abs=0.1)
 
 
 @needs_gpu
