@@ -14,7 +14,7 @@ from briskgpt.errors import UserError, notice
 # compile turns them on
 KERNELS = tuple("loss attention norm swiglu rope lora gelu overlap".split())
 WORTH_COMPILING = 60.0  # seconds of training from which kernels save more than building them takes
-WORTH_LOADING = 20.0  # the same for kernels that an earlier run has built
+WORTH_LOADING = 15.0  # the same for kernels that an earlier run has built
 AMD_BF16 = r"gfx(908|90a|9[4-9].|1[1-9]..)"  # Instinct from the MI100 on, and Radeon from RDNA 3
 # Before this, a matmul whose inner size is over 32,768, as in the head's backward pass, is wrong on
 # an M1 or M2 (PyTorch issues 177116 and 193487).

@@ -7,9 +7,14 @@ from conftest import tiny_model
 from runs import refused
 from torch.torch_version import TorchVersion
 
+from briskgpt.cache import set_mark
 from briskgpt.engine import cost
 from briskgpt.engine.device import Hardware, check_build, choose, detect, has_bf16
+from briskgpt.engine.flags import read_flags
+from briskgpt.engine.run.start import Job, kernels_mark, make_plan
+from briskgpt.engine.run.state import RunState
 from briskgpt.engine.settings import Settings
+from briskgpt.train import run_job
 
 MACHINES = {
     "M60": Hardware("cuda:0", "Tesla M60", (5, 2)),
@@ -72,6 +77,27 @@ def test_a_short_run_does_not_compile_unless_told_to():
     assert not choose(h100, Settings(fast=False, compile=True), seconds=600).compile
     assert choose(h100, Settings(compile=True), seconds=20).compile
     assert "compile=False (Triton is not" in str(choose(replace(h100, triton=False), Settings()))
+
+
+def test_a_run_of_middling_length_compiles_once_its_kernels_are_built():
+    hw, model = MACHINES["H100"], tiny_model()
+    s = Settings(block_size=16, batch_size=3, max_iters=15000)
+
+    def compiles(**changes):
+        return make_plan(hw, replace(s, **changes), {}, RunState(), model)[0].compile
+
+    assert not compiles()
+    set_mark(kernels_mark(hw, s, model))
+    assert compiles() and not compiles(max_iters=1000) and not compiles(block_size=8)
+
+
+@pytest.mark.slow
+def test_a_compiled_run_leaves_that_mark(tiny_flags, tmp_path, monkeypatch, quick_inductor):
+    monkeypatch.setenv("BRISKGPT_CACHE", str(tmp_path / "cache"))
+    for on in False, True:
+        flags = [*tiny_flags, f"--compile={on}", "--max_iters=1", f"--out_dir={tmp_path / str(on)}"]
+        run = run_job(Job(read_flags(Settings, flags)))
+        assert kernels_mark(run.job.hw, run.s, run.engine.model).exists() == on
 
 
 @pytest.mark.parametrize(

@@ -428,3 +428,30 @@ def test_recompute_with_dropout_runs_with_no_graph():
     engine = engine_for(tiny_model(dropout=0.5), recompute=True)
     assert outcome(engine, 4)[0].isfinite().all()
     assert "random draws" in engine.fallbacks["the CUDA graph"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "program"), [(0.2, "the model"), (0.5, "Block")])
+def test_a_small_step_with_no_graph_is_compiled_whole_or_by_block(size, program, quick_inductor):
+    model, (x, y) = tiny_model(), batch(0)
+    fast, reference = engine_for(model, True, True), engine_for(copy.deepcopy(model), False)
+    fast.small_step = fast.forward.size(model, x) / size
+    fast.forward.launch_bound = True
+
+    for engine in fast, reference:
+        engine.backward(engine.loss(x, y))
+
+    assert list(fast.forward.compiler.programs) == [(program, True)] and not fast.fallbacks
+    for ours, theirs in zip(model.parameters(), reference.model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_short_run_compiles_nothing_to_evaluate():
+    engine, reference = engine_for(tiny_model(), True, True), engine_for(tiny_model(), False)
+    engine.plan.brief = True
+
+    found, wanted = (each.validation_loss(*batch(0)) for each in (engine, reference))
+
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=0)
+    assert "compiler" not in vars(engine.forward)

@@ -61,7 +61,8 @@ def prompts_of(seed, count, longest=40):
 
 @torch.no_grad()
 def log_prob(model, prompt, ending):
-    logits = model(torch.tensor([prompt + ending[:-1]], device=DEVICE))[0, len(prompt) - 1 :]
+    tokens = torch.tensor([prompt + ending[:-1]], device=DEVICE)
+    logits = model.to(DEVICE)(tokens)[0, len(prompt) - 1 :]
     return float(logits.log_softmax(-1)[range(len(ending)), ending].sum())
 
 
