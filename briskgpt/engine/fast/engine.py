@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from briskgpt.engine import parallel, plain
-from briskgpt.engine.cost import chunk_size
-from briskgpt.engine.device import Plan
+from briskgpt.engine.cost import chunk_size, memory
+from briskgpt.engine.device import Plan, free_memory
 from briskgpt.engine.fast import adamw
 from briskgpt.engine.fast.forward import Forward
 from briskgpt.engine.fast.graph import Graphed, state_of
@@ -61,6 +61,8 @@ class FastEngine(Engine):
         if plan.device == "cpu":
             _keep_freed_memory()
         adamw.spare_dynamo_import()
+        need = sum(memory(model, s, plan, micro_batch_size).values()) if plan.cuda else 0
+        self.roomy = plan.cuda and 2 * need < free_memory()  # enough for a graph's branches
         for layer in lora_layers(model).values() if plan.cuda and not s.shard else ():
             if not layer.weight.requires_grad:  # never updated or saved, so it needs no fp32
                 layer.weight.data = layer.weight.data.to(plan.device).to(getattr(torch, plan.dtype))
@@ -144,8 +146,8 @@ class FastEngine(Engine):
     def head_loss(self, model: Any, loss: Loss, hidden: Tensor, y: Tensor) -> Tensor:
         """The summed loss of model.head(hidden), with no more than a chunk of logits at a time."""
         cap, kernels = _soft_cap(model), self.kernels
-        if cap and self.plan.triton and not self.s.deterministic:  # it pays even in a short run
-            kernels = kernels if self.plan.compile else ("loss",)
+        if cap and self.plan.triton and not (self.plan.compile or self.s.deterministic):
+            kernels = ("loss",)  # only that kernel takes a cap, and it pays even in a short run
         if cap is not None and (not cap or "loss" in kernels) and as_shipped(loss):
             x, targets, weight = hidden.flatten(0, 1), y.flatten(), model.lm_head.weight
             if (room := self._room(y)) <= MOSTLY * len(x):  # in a conversation most are prompts
@@ -229,7 +231,7 @@ class FastEngine(Engine):
                 return call(*batch)
             finally:
                 self.forward.launch_bound = False
-        graphed.function = call
+        graphed.function, graphed.forks = call, self.roomy
         one_pass = len(batch[0]) <= self.micro_batch_size
         graphed.ahead = shipped and one_pass and self.forward.size(model, batch[0]) < 1
         state = [shipped, model, self.s, self.plan, self.dtype, self.micro_batch_size]
@@ -344,6 +346,5 @@ def _soft_cap(model: Any) -> float | None:
     else:
         return None
     layer = model.lm_head
-    return (
-        cap if isinstance(layer, nn.Linear) and layer.bias is None and as_shipped(layer) else None
-    )
+    is_matmul = isinstance(layer, nn.Linear) and layer.bias is None and as_shipped(layer)
+    return cap if is_matmul else None

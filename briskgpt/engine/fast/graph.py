@@ -26,7 +26,7 @@ from briskgpt.terminal import brief
 
 SYNC = "called a synchronizing CUDA operation"  # torch's warning
 PATIENCE = 8  # calls in a row that each find a change, after which there will be no graph
-SCALARS = {bool, int, float, str, type(None)}
+SCALARS = bool, int, float, str, type(None)
 
 
 def state_of(thing: Any) -> Any:
@@ -45,9 +45,9 @@ def state_of(thing: Any) -> Any:
         public = [v for m in modules for k, v in vars(m).items() if k[0] != "_"]
         tensors = [t for m in modules for t in (*m._parameters.values(), *m._buffers.values())]
         grads = [t.grad for m in modules for t in m._parameters.values() if t is not None]
-        plain = [value for value in constants if isinstance(value, tuple(SCALARS))]
+        plain = [value for value in constants if isinstance(value, SCALARS)]
         return modules, list(map(hooks_of, modules)), plain, state_of([public, tensors, grads])
-    if isinstance(thing, tuple(SCALARS)):
+    if isinstance(thing, SCALARS):
         return thing
     if isinstance(thing, torch.Generator) and thing.device.type == "cpu":
         return thing.get_state().numpy().tobytes()
@@ -69,7 +69,7 @@ class Graphed:
         self.fall_back = fall_back
         self.siblings = siblings
         self.may_draw = may_draw
-        self.ahead = False  # see streams.forking
+        self.forks = self.ahead = False  # see streams.forking
         self.graph: torch.cuda.CUDAGraph | None = None
         self.key: Any = None
         self.warm = False
@@ -138,7 +138,7 @@ class Graphed:
         """The default one cannot be recorded, and graphs share memory only within one stream."""
         stream("trunk").wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(stream("trunk")), forking(ahead=False):
+            with torch.cuda.stream(stream("trunk")), forking(self.forks, ahead=False):
                 return self.function(*inputs)
         finally:
             torch.cuda.current_stream().wait_stream(stream("trunk"))
@@ -154,7 +154,7 @@ class Graphed:
             # thread_local: a checkpoint may be leaving the GPU on another thread meanwhile.
             with (
                 torch.cuda.graph(graph, pool, stream("trunk"), "thread_local"),
-                forking(self.ahead),
+                forking(self.forks, self.ahead),
             ):
                 self.outputs = self.function(*self.inputs)
         except torch.OutOfMemoryError:

@@ -144,7 +144,7 @@ class Layers:
             if bounds:  # only ours skips what lies outside an example; torch's need a full mask
                 kernel = "triton"
             elif plan.brief and not (plan.compile and torch.is_grad_enabled()):
-                kernel = "flash"
+                kernel = "flash"  # cuDNN is the quicker, but only after a second of planning
             elif "attention" in self.kernels and args[0].dim() == 4 and not s.deterministic:
                 key_heads = args[1].shape[1] if options.get("enable_gqa") else args[0].shape[1]
                 kernel = fastest_attention(
@@ -239,6 +239,7 @@ def fastest_attention(query: Tensor, key_heads: int, dropout: float) -> str:
 
         return run
 
+    # Ours has no dropout, and is slow on wide heads.
     kernels = ["cudnn", "flash"] if dropout or D > 64 else ["cudnn", "flash", "triton"]
     job = f"attention {(B, T, H, key_heads, D)} {query.dtype} {dropout > 0}"
     return fastest(job, {kernel: partial(trial, kernel) for kernel in kernels})

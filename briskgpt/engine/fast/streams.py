@@ -1,6 +1,7 @@
 """Branches in a CUDA graph. A small step's kernels fill little of a GPU, so several run at once.
 
 The work is the same as in order, which is the reference, and is what happens outside a graph.
+Branches cost memory, since each stream has a pool of its own.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,10 +21,10 @@ def stream(name: Any) -> torch.cuda.Stream:
 
 
 @contextmanager
-def forking(ahead: bool) -> Iterator[None]:
+def forking(allowed: bool, ahead: bool) -> Iterator[None]:
     """Around a graph's function. With `ahead`, it moves no parameter until it has read them all."""
     global _forking, _early
-    _forking, _early = True, [] if ahead else None
+    _forking, _early = allowed, [] if ahead else None
     stream("ahead").wait_stream(stream("trunk"))
     try:
         yield

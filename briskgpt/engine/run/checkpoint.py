@@ -114,9 +114,13 @@ class Saver:
                 self.error = error
 
     def _off_stream(self) -> AbstractContextManager[Any]:
-        """On a stream of its own, copying from the GPU does not queue behind training."""
-        cuda = self.device.type == "cuda"
-        return torch.cuda.stream(torch.cuda.Stream(self.device)) if cuda else nullcontext()
+        """On a stream of its own, copying from the GPU does not queue behind training.
+
+        Torch reuses the streams of each priority, so it takes one that no CUDA graph records on.
+        """
+        if self.device.type != "cuda":
+            return nullcontext()
+        return torch.cuda.stream(torch.cuda.Stream(self.device, priority=-1))
 
     def _write_checkpoint(
         self, state: dict[str, Any] | None, best_done: Callable[[], None]
