@@ -47,7 +47,9 @@ def launch(flags: list[str], out: Path, last_step: float) -> multiprocessing.pro
 
         Run.evaluation_due = evaluation_due  # type: ignore[method-assign, assignment]
         sys.stdout = sys.stderr = out.with_suffix(".log").open("w")
-        resume = ["--init_from=resume"] if (out / "ckpt.pt").exists() else flags
+        # A kill within the first save can leave best/ alone, which a new run must move aside.
+        again = [*flags, "--overwrite=True"] if (out / "best").exists() else flags
+        resume = ["--init_from=resume"] if (out / "ckpt.pt").exists() else again
         errors.run(train.main, [*resume, f"--out_dir={out}"])
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
