@@ -166,7 +166,7 @@ def _block_bytes(sizes: Sizes, s: Settings, plan: Plan, size: int, stream: int) 
     C = sizes.C
     kernels = plan.compile and plan.cuda and not s.deterministic
     hidden = 2.0  # the MLP's hidden layer, before and after its activation
-    if s.fp8 and sizes.gated and not s.lora_rank:  # the second in 8 bits
+    if s.fp8_blocks and sizes.gated:  # the second in 8 bits
         hidden = 2.5
     elif sizes.gated:
         hidden = 2 if kernels else 3 if plan.compile else 4
@@ -174,7 +174,7 @@ def _block_bytes(sizes: Sizes, s: Settings, plan: Plan, size: int, stream: int) 
         hidden = 1  # kernels/gelu.py recomputes the second
     # Each norm's input; its output, q, k, v and attention's output; dropout's masks.
     total = 2 * C * stream + 6 * C * size + int(hidden * sizes.width * size)
-    if s.fp8 and not s.lora_rank:  # the norms' outputs are kept in 8 bits
+    if s.fp8_blocks:  # the norms' outputs are kept in 8 bits
         total -= 2 * C
     if plan.compile and plan.cuda:  # shared keys and values are not repeated
         total -= 2 * (C - C * sizes.kv_heads // sizes.heads) * size

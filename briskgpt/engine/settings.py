@@ -163,6 +163,11 @@ class Settings:
         return self.batch_size * self.gradient_accumulation_steps
 
     @property
+    def fp8_blocks(self) -> bool:
+        """Whether `fp8` reaches past the head. LoRA's matmuls are too thin to gain by it."""
+        return self.fp8 and not self.lora_rank
+
+    @property
     def shares(self) -> dict[str, Fraction]:
         """Each source of `mix`, with its share of a step's sequences."""
         shares = {}

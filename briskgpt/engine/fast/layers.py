@@ -112,8 +112,7 @@ class Layers:
         return stacked(weight, x.dtype, "lora" in self.kernels) if is_list else weight
 
     def in_fp8(self, x: Tensor) -> bool:
-        allowed = self.engine.s.fp8 and not self.engine.s.lora_rank  # its matmuls are too thin
-        return allowed and x.dtype in HALF and torch.is_grad_enabled()
+        return self.engine.s.fp8_blocks and x.dtype in HALF and torch.is_grad_enabled()
 
     def layer_norm(
         self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, **eps: Any
@@ -143,7 +142,7 @@ class Layers:
         if kernel == "auto" and plan.cuda and args:
             if bounds:  # only ours skips what lies outside an example; torch's need a full mask
                 kernel = "triton"
-            elif plan.brief and not (plan.compile and torch.is_grad_enabled()):
+            elif plan.brief and not self.engine.forward.compiles:
                 kernel = "flash"  # cuDNN is the quicker, but only after a second of planning
             elif "attention" in self.kernels and args[0].dim() == 4 and not s.deterministic:
                 key_heads = args[1].shape[1] if options.get("enable_gqa") else args[0].shape[1]

@@ -1,18 +1,17 @@
 """Autotuning: choose among kernels by timing them on the GPU at hand, and remember the winner."""
 
-import hashlib
 import statistics
 import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from briskgpt import __version__
-from briskgpt.cache import cache_folder
+from briskgpt.cache import cache_entry
 from briskgpt.errors import notice
 from briskgpt.terminal import brief
 
@@ -51,16 +50,14 @@ def fastest(job: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
         return next(iter(trials))
     question = job, *trials
     if question not in _winners:
-        about = f"{torch.cuda.get_device_name()} {torch.__version__} {__version__} {question}"
-        _winners[question] = _recall_or_time(about, trials)
+        path = cache_entry("tuned", torch.cuda.get_device_name(), torch.__version__, question)
+        _winners[question] = _recall_or_time(path, trials)
     return _winners[question]
 
 
-def _recall_or_time(about: str, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
+def _recall_or_time(path: Path, trials: Mapping[T, Callable[[], Callable[[], Any]]]) -> T:
     from triton import OutOfResources
 
-    folder = cache_folder("tuned")
-    path = folder / hashlib.sha256(about.encode()).hexdigest()[:16]
     with suppress(OSError, ValueError, IndexError):
         return list(trials)[int(path.read_text())]
 
@@ -86,7 +83,7 @@ def _recall_or_time(about: str, trials: Mapping[T, Callable[[], Callable[[], Any
         notice(failures[0])
         return best
     with suppress(OSError):  # with no cache, the next run measures again
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(str(list(trials).index(best)))
     return best
 

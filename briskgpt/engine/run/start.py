@@ -142,9 +142,9 @@ def make_plan(
 ) -> tuple[device.Plan, tuple[float, str], float]:
     """The plan, the device's peak FLOP/s with its source, and the run's likely seconds."""
     needs_fp32 = s.dtype == "auto" and getattr(model, "needs_fp32", False)
+    built = kernels_mark(hw, s, model).exists()
 
     def choose(seconds: float = float("inf")) -> device.Plan:
-        built = kernels_mark(hw, s, model).exists()
         plan = device.choose(hw, replace(s, dtype="float32") if needs_fp32 else s, seconds, built)
         if needs_fp32:
             plan.reasons["dtype"] = "this model's logits are too large for half precision"

@@ -478,8 +478,8 @@ def test_fp8_mlp_is_near_the_bf16_one(pretrained):
     agree(ours, theirs, tolerance=0.12)
 
 
-@pytest.mark.parametrize("distinct", [20, 150])
-def test_a_sample_of_the_vocabulary_is_unbiased_and_has_the_targets_that_fit(distinct):
+@pytest.mark.parametrize(("distinct", "tolerance"), [(20, 0.001), (150, 0.101)])
+def test_a_sample_of_the_vocabulary_is_unbiased_and_has_the_targets_that_fit(distinct, tolerance):
     weights, total = torch.ones(310, device=DEVICE), torch.zeros(310, device=DEVICE)
     weights[:distinct], weights[300:] = 1 + fp8_head.TARGET_WEIGHT, 0
 
@@ -488,9 +488,7 @@ def test_a_sample_of_the_vocabulary_is_unbiased_and_has_the_targets_that_fit(dis
         total[order[:100]] += worth[:, 0] / 3000
 
     assert order[300:].tolist() == list(range(300, 310))
-    assert total[:distinct].tolist() == pytest.approx(
-        [1] * distinct, abs=1e-3 + distinct // 100 / 10
-    )
+    assert total[:distinct].tolist() == pytest.approx([1] * distinct, abs=tolerance)
     assert total[distinct:300].mean().item() == pytest.approx(1, abs=0.1)
 
 
