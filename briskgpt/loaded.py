@@ -124,12 +124,11 @@ class LoadedModel:
     @contextmanager
     def _running(self, seed: int | None = None, exact: bool = False) -> Iterator[Decoder]:
         """Scores are `exact` by default, as in the commands: bf16 moves GPT-2's by whole tenths."""
-        dtype = "float32" if exact and self._options.dtype == "auto" else self._options.dtype
         module, logged = self._bundle.model, metrics.take()
         home = next(module.parameters(), torch.empty(0)).device
         precision = torch.get_float32_matmul_precision()
         try:
-            decoder = self._current_decoder(dtype)
+            decoder = self._current_decoder(exact)
             torch.set_float32_matmul_precision("highest")  # not TF32
             device = decoder.model.device
             decoder.model.model.to(device)
@@ -142,15 +141,15 @@ class LoadedModel:
             module.to(home)  # edited code runs on the module itself, and not on a copy
             metrics.pending[:] = logged  # what the model logs here belongs to no run
 
-    def _current_decoder(self, dtype: str) -> Decoder:
+    def _current_decoder(self, exact: bool) -> Decoder:
         """It may hold a copy of the model, so it is made again when that has changed."""
         module, o = self._bundle.model, self._options
-        state: list[Any] = [dtype, samples_as_shipped(module)]
+        state: list[Any] = [exact and o.dtype == "auto", samples_as_shipped(module)]
         if self._shared:  # a change through `.data` shows only in the values
             state += [(p._version, p.detach().sum().item()) for p in module.parameters()]
             state += [repr(module), repr(getattr(module, "config", ""))]
         if self._decoder is None or state != self._state:
-            self._decoder = open_decoder(self._bundle, o.device, dtype, o.compile)
+            self._decoder = open_decoder(self._bundle, o.device, o.dtype, o.compile, exact=exact)
             self._state = state
         return self._decoder
 

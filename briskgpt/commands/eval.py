@@ -125,11 +125,11 @@ def score_text(o: EvalOptions, bundle: Bundle, model: Inference, run: Values) ->
     return score.score_text(model, bundle.need_tokenizer(), batches)
 
 
-def score_answers(o: EvalOptions, bundle: Bundle, split: Split, device: str, dtype: str) -> Values:
+def score_answers(o: EvalOptions, bundle: Bundle, split: Split, device: str) -> Values:
     step = 2 if o.objective == "dpo" else 1  # each chosen answer is followed by a rejected one
     if not (pairs := list(islice(answers.pairs_in(split), 0, step * o.max_windows or None, step))):
         raise UserError(f"{split.name} is plain text. Name conversations, or drop --task.")
-    decoder = open_decoder(bundle, device, dtype)
+    decoder = open_decoder(bundle, device, o.dtype, exact=True)
     torch.set_float32_matmul_precision("highest")
     if too_long := sum(len(prompt) + len(ids) > bundle.context + 1 for prompt, ids in pairs):
         notice(
@@ -155,12 +155,12 @@ def scores_of(o: EvalOptions, bundle: Bundle, hw: Hardware, run: Values) -> Valu
     check_window(bundle.model, T)
     if o.stride > T:
         raise UserError(f"stride={o.stride} would skip tokens between windows of {T}. Lower it.")
+    if o.task == "answers":
+        return score_answers(o, bundle, open_scored(o, bundle, run).val, hw.device)
     # A task is won or lost by an argmax, which rounding can tip.
     exact = o.task != "text" or hw.device == "cpu" or getattr(bundle.model, "needs_fp32", False)
     asked = "float32" if exact and o.dtype == "auto" else o.dtype
     dtype = choose_dtype(hw, asked, size_of(bundle.model, "n_embd", 0))[0]
-    if o.task == "answers":
-        return score_answers(o, bundle, open_scored(o, bundle, run).val, hw.device, dtype)
     notice(f"model: {bundle.source}, on {hw.name} in {dtype}")
     model = Inference(bundle.model, hw.device, getattr(torch, dtype))
     if o.task == "text":

@@ -50,8 +50,7 @@ def main(argv: list[str]) -> None:
     if not count:
         raise UserError(f"{path} has no rows. Name a table that has.")
     added = added_columns(columns, labels)
-    # In fp32, rounding cannot make a row's answer depend on the rows beside it.
-    decoder = open_decoder(bundle, o.device, "float32" if o.dtype == "auto" else o.dtype)
+    decoder = open_decoder(bundle, o.device, o.dtype, exact=True)
     torch.set_float32_matmul_precision("highest")
     rows, asked = tee(read())
     found = predictions(bundle, decoder, (prompt for _, prompt in asked), labels, o.max_new_tokens)

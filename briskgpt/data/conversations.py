@@ -135,7 +135,9 @@ def side(value: Any, role: str, where: str) -> list[Message]:
 
 
 def is_message(item: Any) -> bool:
-    fields = lower_case(item) if isinstance(item, dict) else {}
+    if not isinstance(item, dict):
+        return False
+    fields = lower_case(item)
     has_role = any(str(fields.get(key)).strip().lower() in ROLES for key in ROLE_KEYS)
     return has_role and not fields.keys().isdisjoint([*CONTENT_KEYS, "tool_calls"])
 

@@ -27,7 +27,8 @@ def lines_of(table: Any) -> Iterator[str]:
             f"The data is a {type(table).__name__}. Give a path, a list of texts or records, a "
             "DataFrame, or one split of a datasets.Dataset."
         )
-    return (json.dumps(row, default=plain, skipkeys=True) + "\n" for row in table)
+    encode = json.JSONEncoder(default=plain, skipkeys=True).encode
+    return (encode(row) + "\n" for row in table)
 
 
 def as_source(data: Any) -> Any:

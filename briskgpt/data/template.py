@@ -85,7 +85,9 @@ def jinja_for(tokenizer: Tokenizer, template: str | None = None) -> str:
 def ours(bos: bool) -> Any:
     from jinja2 import Template
 
-    return Template(as_jinja(TEMPLATE, bos))
+    template = Template(as_jinja(TEMPLATE, bos))
+    template.globals = {}  # it uses none, and to copy them is half of a rendering
+    return template
 
 
 def render(
@@ -112,9 +114,10 @@ def encode_prompt(
     tokenizer: Tokenizer, messages: list[Message], template: str | None = None, tools: Tools = None
 ) -> list[int]:
     """The ids that a model continues with its next answer."""
-    asked = Example(render(tokenizer, quoted(messages), template, tools, True))
-    if QUOTED_EOT not in asked:
-        return tokenizer.encode(str(asked), bos=False)
+    text = render(tokenizer, quoted(messages), template, tools, True)
+    if QUOTED_EOT not in text:
+        return tokenizer.encode(text, bos=False)
+    asked = Example(text)
     asked.answers = []
     return encode_example(tokenizer, asked)[0].tolist()
 

@@ -247,10 +247,11 @@ class Tokenizer:
                     f"{self.vocab_size} that this model knows. Remove it from the text."
                 )
             return ids
-        # A million blanks in a row overflow tiktoken's stack, so such a run is cut up.
-        starts = range(0, len(text) - 900_000, 50_000)
-        cuts = [0, *(i + 450_000 for i in starts if text[i : i + 900_000].isspace()), len(text)]
         options = {"allowed_special": {EOT_TEXT} if eot else set(), "disallowed_special": ()}
+        # A million blanks in a row overflow tiktoken's stack, so such a run is cut up.
+        if not (starts := range(0, len(text) - 900_000, 50_000)):
+            return self._engine.encode_to_numpy(text, **options)
+        cuts = [0, *(i + 450_000 for i in starts if text[i : i + 900_000].isspace()), len(text)]
         parts = [self._engine.encode_to_numpy(text[a:b], **options) for a, b in pairwise(cuts)]
         return np.concatenate(parts)
 

@@ -11,8 +11,9 @@ from briskgpt.data.evaluation import spread
 from briskgpt.data.fields import formats_of
 from briskgpt.data.template import encode_example, make_example
 from briskgpt.data.tokens import Dataset, Split
-from briskgpt.engine.inference.batches import Ids, likeliest
+from briskgpt.engine.inference.batches import Ids
 from briskgpt.engine.inference.decode import Decoder
+from briskgpt.engine.inference.labels import likeliest
 from briskgpt.engine.inference.options import Generation
 from briskgpt.engine.inference.score import score_endings
 from briskgpt.engine.inference.text import before_end, continue_all, stream_text

@@ -6,7 +6,7 @@ side, and is scored on rows that are padded on the right. The reference is model
 """
 
 from collections.abc import Callable, Iterator
-from itertools import chain, count
+from itertools import chain
 from os.path import commonprefix
 from typing import Any
 
@@ -31,11 +31,18 @@ def places(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return row, np.arange(len(row)) - (counts.cumsum() - counts)[row]
 
 
-def batches(model: Inference, lengths: np.ndarray, tokens: int = 0) -> Iterator[np.ndarray]:
-    """The rows of each batch. The longest go first, so that a batch's rows are alike."""
+def batches(
+    model: Inference, lengths: np.ndarray, tokens: int = 0, unpadded: int = 0
+) -> Iterator[np.ndarray]:
+    """The rows of each batch. The longest go first, so that a batch's rows are alike.
+
+    Each row takes the room of its batch's longest, unless that is no longer than `unpadded`.
+    """
     order, tokens = np.argsort(-lengths, kind="stable"), tokens or model.tokens_at_once()
     while len(order):
-        size = np.clip(tokens // lengths[order[0]], 1, 8192 if model.keeps_rows_apart else 1)
+        sizes = lengths[order[: 8192 if model.keeps_rows_apart else 1]]
+        room = sizes if sizes[0] <= unpadded else np.full_like(sizes, sizes[0])
+        size = max(1, np.searchsorted(room.cumsum(), tokens, "right"))
         yield order[:size]
         order = order[size:]
 
@@ -46,19 +53,22 @@ def longest_ragged(decoder: Decoder) -> int:
 
 
 class RaggedCache(Cache):
-    """The keys and values of prompts, each in a row of its own, with `room` for more tokens."""
+    """The keys and values of prompts, with `room` for more tokens after each.
+
+    They lie in the order in which they were read. `slots` says where, by row and position.
+    """
 
     def __init__(self, model: Inference, prompts: list[Ids], room: int = 0) -> None:
         self.model, self.lengths = model, np.array([len(prompt) for prompt in prompts])
-        super().__init__(int(self.lengths.max()) + room, model.device)
         rows, untyped = np.arange(len(prompts)), list[Any](prompts)
-        # A template begins them all alike, and that much is read once.
+        self.slots = np.zeros((len(rows), self.lengths.max() + room), dtype=np.int64)
+        # A template begins them all alike, and that much is read and kept once.
         shared = min(len(commonprefix(untyped)), int(self.lengths.min()) - 1)
+        rest, tokens = self.lengths - shared, list(chain(*(p[shared:] for p in prompts)))
+        super().__init__(shared + len(tokens) + len(rows) * room, model.device)
         if shared:
             self.read(rows[:1], rows[:1], np.array([shared]), prompts[0][:shared])
-            for memory in self.layers.values():
-                memory[1:, :shared] = memory[:1, :shared]
-        rest, tokens = self.lengths - shared, list(chain(*(p[shared:] for p in prompts)))
+            self.slots[:, :shared] = self.slots[0, :shared]
         self.last = self.read(rows, self.lengths - rest, rest, tokens)[rest.cumsum() - 1]  # (B, C)
 
     def read(
@@ -70,15 +80,26 @@ class RaggedCache(Cache):
         keep: bool = True,
     ) -> Tensor:
         """Each of `rows` gets so many of the N `tokens`, from that position on. Returns (N, C)."""
-        line, column = places(counts)
-        self.rows, self.line, self.column, start, tokens = (
-            torch.as_tensor(values).to(self.device, non_blocking=True)  # with no host sync
-            for values in (rows, line, column, starts, tokens)
-        )
-        self.positions, self.keep = start[self.line] + self.column, keep
-        index = torch.arange(int((starts + counts).max()), device=self.device)
-        self.mask = index <= (start[:, None] + index[: counts.max()])[..., None]  # (B, T, S)
-        return self.model(tokens.view(1, -1), self)[0]
+        (line, column), ends = places(counts), starts + counts
+        positions, self.T, self.S = starts[line] + column, int(counts.max()), int(ends.max())
+        self.kept = slice(self.length, self.length + len(line)) if keep else None
+        if self.kept:
+            self.slots[rows[line], positions] = self.length + np.arange(len(line))
+            self.length = self.kept.stop
+        if self.model.has_varlen:
+            self.edges = [self._sent(np.append(0, n.cumsum())).int() for n in (counts, ends)]
+        else:  # each row is padded to T queries and S keys
+            index, ends = torch.arange(self.S, device=self.device), np.full_like(ends, self.S)
+            self.mask = index <= (self._sent(starts)[:, None] + index[: self.T])[:, None, :, None]
+            self.places = self._sent(line), self._sent(column)
+        self.seen = self._sent(self.slots[rows, : self.S][np.arange(self.S) < ends[:, None]])
+        self.new = self._sent((ends.cumsum() - ends)[line] + positions)  # their places in `seen`
+        self.positions = self._sent(positions)
+        return self.model(self._sent(tokens).view(1, -1), self)[0]
+
+    def _sent(self, values: Any) -> Tensor:
+        values = np.array(values) if isinstance(values, list) else values  # quicker than torch
+        return torch.as_tensor(values).to(self.device, non_blocking=True)  # with no host sync
 
     def branch(self, rows: np.ndarray, endings: list[Ids]) -> Tensor:
         """The output for each token of an ending after its row's prompt. A row may come twice."""
@@ -89,21 +110,31 @@ class RaggedCache(Cache):
         return self.positions
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        (B, T, S), (_, H, _, D) = self.mask.shape, q.shape
-        new = torch.stack([k[0].transpose(0, 1), v[0].transpose(0, 1)], 1)  # (N, 2, H, D)
+        q, k, v = (t[0].transpose(0, 1).to(v.dtype) for t in (q, k, v))  # each (N, H, D)
         if layer not in self.layers:
-            self.layers[layer] = new.new_zeros(len(self.lengths), self.size, *new.shape[1:])
-        memory = self.layers[layer]
-        seen = memory[:, :S].index_select(0, self.rows)  # a copy
-        seen[self.line, self.positions] = new
-        if self.keep:
-            memory[self.rows[self.line], self.positions] = new
-        queries = q.new_zeros(B, T, H, D)
-        queries[self.line, self.column] = q[0].transpose(0, 1)
-        keys, values = seen.permute(2, 0, 3, 1, 4)
-        mask, grouped = self.mask[:, None], k.shape[1] != H
-        y = attend("efficient", queries.transpose(1, 2), keys, values, mask, enable_gqa=grouped)
-        return y[self.line, :, self.column].transpose(0, 1)[None]
+            self.layers[layer] = v.new_empty(self.size, 2, *v.shape[1:])
+        memory, new = self.layers[layer], torch.stack([k, v], 1)
+        if self.kept:
+            memory[self.kept] = new
+        # A copy, with the keys and values of one row after another.
+        keys, values = memory.index_select(0, self.seen).index_copy_(0, self.new, new).unbind(1)
+        if (group := q.shape[1] // k.shape[1]) > 1:
+            keys, values = (t.repeat_interleave(group, 1) for t in (keys, values))
+        by = self._varlen if self.model.has_varlen else self._padded
+        return by(q, keys, values).transpose(0, 1)[None]
+
+    def _padded(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        queries = q.new_zeros(B := len(self.mask), self.T, *q.shape[1:])
+        queries[self.places] = q
+        keys, values = (t.unflatten(0, (B, -1)).transpose(1, 2) for t in (keys, values))
+        y = attend("efficient", queries.transpose(1, 2), keys, values, self.mask)
+        return y.transpose(1, 2)[self.places]
+
+    def _varlen(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """The same, by the kernel behind torch's attention, which can be told where rows end."""
+        kernel, from_the_last_key = torch.ops.aten._efficient_attention_forward, 2  # a causal mask
+        sizes = *self.edges, self.T, self.S
+        return kernel(q[None], keys[None], values[None], None, *sizes, 0.0, from_the_last_key)[0][0]
 
 
 class NoCache:
@@ -163,57 +194,3 @@ def _write_ragged(
         if not len(live) or step == steps:
             return
         output = cache.read(live, cache.lengths[live] + step - 1, np.ones_like(live), tokens)
-
-
-def likeliest(decoder: Decoder, prompts: list[Ids], labels: list[Ids]) -> list[tuple[int, float]]:
-    """For each prompt, the number of the label that is likeliest to follow, and its probability.
-
-    The labels form a tree, which is searched best first. Each further token can only lower a
-    label's probability, so a branch that has fallen below a whole label is never read. The result
-    is that of scoring every label, and a tuned model reads little more than the winner.
-    """
-    model, K, D = decoder.model, len(labels), max(map(len, labels))
-    prompts = [prompt[-(decoder.context + 1 - D) :] for prompt in prompts]
-    sizes, each = np.array([len(label) for label in labels]), np.arange(K)
-    tokens = torch.tensor([ids + [0] * (D - len(ids)) for ids in labels], device=model.device).T
-    # After d tokens, label k is at the node that is named for the first label to pass through it.
-    node, firsts = np.full((K, D + 1), -1), dict[tuple[int, ...], int]()
-    for k, d in zip(*places(sizes), strict=True):
-        node[k, d] = firsts.setdefault(tuple(labels[k][:d]), k)
-    through = np.stack([np.bincount(names + 1)[names + 1] * (names >= 0) for names in node.T], 1)
-    fork = (through[:, None, :] >= through[:, :, None]).sum(2) - 1  # where its company next splits
-
-    def log_probs(output: Tensor, depths: np.ndarray) -> np.ndarray:
-        """(N, K): of the token that each label has at that depth."""
-        wanted, heads = tokens[depths], model.heads(output)
-        found = [logits.float().log_softmax(-1).gather(1, wanted[at]) for at, logits in heads]
-        return torch.cat(found).cpu().numpy()
-
-    lengths = np.array([len(prompt) for prompt in prompts]) + D + K // 32  # its bounds take room
-    winners, scores = np.zeros(len(prompts), dtype=int), np.zeros(len(prompts))
-    for rows in batches(model, lengths):
-        kind = RaggedCache if lengths[rows[0]] <= longest_ragged(decoder) else NoCache
-        cache = kind(model, [prompts[i] for i in rows], D)
-        bound = log_probs(cache.last, rows * 0)  # (B, K): the sum over the tokens counted so far
-        counted = np.ones(bound.shape, dtype=int)
-        for turn in count():
-            whole = np.where(counted == sizes, bound, -np.inf)
-            is_open = (bound > whole.max(1, keepdims=True)) & (node[each, counted] == each)
-            # The net widens, or a model that is unsure would take a turn for each branch.
-            asks, picks = np.nonzero(is_open & (bound >= bound.max(1, keepdims=True) - turn**2 / 4))
-            if not len(asks):
-                break
-            for some in batches(model, lengths[rows[asks]]):
-                row, k = asks[some], picks[some]
-                start = counted[row, k]
-                stop = fork[k, start]
-                output = cache.branch(row, [labels[i][:n] for i, n in zip(k, stop, strict=True)])
-                line, column = places(stop)
-                new = column + 1 >= start[line]
-                line, depth = line[new], column[new] + 1
-                at, label = np.nonzero(node.T[depth] == k[line, None])
-                np.add.at(bound, (row[line[at]], label), log_probs(output[new], depth)[at, label])
-                np.add.at(counted, (row[line[at]], label), 1)
-        del cache
-        winners[rows], scores[rows] = whole.argmax(1), np.exp(whole.max(1))
-    return list(zip(winners.tolist(), scores.tolist(), strict=True))

@@ -9,6 +9,7 @@ import copy
 import math
 import weakref
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from briskgpt.cache import mark_of, set_mark
 from briskgpt.engine.attention import preferring
-from briskgpt.engine.device import Hardware
+from briskgpt.engine.device import Hardware, free_memory
 from briskgpt.engine.fast.graph import Graphed
 from briskgpt.engine.fast.linear_cross_entropy import centred
 from briskgpt.engine.inference.inference import Inference, agree
@@ -224,6 +225,19 @@ class Decoder:
         self.cached = takes_cache(model)
         self.checked_length = math.inf if self.shipped else 0
         self.loops: dict[Any, StaticLoop] = {}  # only the latest is kept
+        self.may_draft = False
+
+    @cached_property
+    def draft(self) -> Inference | None:
+        """A copy in float16, which picks among labels and leaves close calls to the model."""
+        model, device = self.model.model, self.model.device
+        if not (self.may_draft and self.shipped and type(model) in (GPT, Llama)):
+            return None
+        if device.type == "cuda" and 2 * sum(p.nbytes for p in model.parameters()) > free_memory():
+            return None
+        draft = Inference(rounded_copy(model, device, torch.float16), device, torch.float32)
+        draft.model.lm_head.exact, draft.keeps_rows_apart = False, True
+        return draft
 
     def generate(
         self, prompt: list[int], samples: int, count: int, how: Sampling

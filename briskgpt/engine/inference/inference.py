@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 
 from briskgpt.engine.device import free_memory
 from briskgpt.engine.shipped import as_shipped
@@ -69,7 +70,18 @@ class Inference:
         if self.device.type != "cuda":
             return min(2**31 // size, 2**13)
         spare = free_memory() + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return min(spare // 2 // size, 2**17)
+        return min(spare // 2 // size, 2**18)
+
+    @cached_property
+    def has_varlen(self) -> bool:
+        """Whether torch has an attention kernel here that takes rows of any lengths, unpadded."""
+        if self.device.type != "cuda" or torch.version.hip:
+            return False
+        config = self.model.config
+        D = getattr(config, "head_dim", 0) or config.n_embd // config.n_head
+        dtype = next(self.model.parameters()).dtype if self.dtype == torch.float32 else self.dtype
+        q = torch.empty(1, 1, 8, D, dtype=dtype, device=self.device)
+        return can_use_efficient_attention(SDPAParams(q, q, q, None, 0.0, True, False))
 
     @cached_property
     def keeps_rows_apart(self) -> bool:

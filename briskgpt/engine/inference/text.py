@@ -34,9 +34,16 @@ def open_decoder(
     dtype: str = "auto",
     compile: bool | str = "auto",
     long_job: bool = False,
+    exact: bool = False,
 ) -> Decoder:
-    """Put the model on a device, and say so. Only a `long_job` is worth building kernels for."""
+    """Put the model on a device, and say so. Only a `long_job` is worth building kernels for.
+
+    With `exact`, auto means float32's answers, which do not depend on the prompts beside them.
+    """
     hw = open_device(device, dtype)
+    half_is_quick = hw.cuda and choose_dtype(hw, "auto", 0)[0] != "float32"
+    if exact := exact and dtype == "auto":
+        dtype = "float32"
     if dtype == "auto" and not samples_as_shipped(bundle.model):
         dtype, why = "float32", "the code is edited or not ours, and runs as it is written"
     else:
@@ -44,7 +51,9 @@ def open_decoder(
     reason = "" if why == "asked for" else f" ({why})"  # eval asks on the user's behalf
     notice(f"model: {bundle.source}, on {hw.name} in {dtype}{reason}")
     bundle.warn_if_untrained()
-    return make_decoder(bundle.model, hw, dtype, compile, long_job, bundle.context)
+    decoder = make_decoder(bundle.model, hw, dtype, compile, long_job, bundle.context)
+    decoder.may_draft = exact and half_is_quick
+    return decoder
 
 
 def messages_of(bundle: Bundle, prompt: Prompt, template: bool) -> list[Message]:

@@ -12,8 +12,8 @@ from torch import nn
 from briskgpt.data.sources import open_dataset
 from briskgpt.data.tokenizer import load_tokenizer
 from briskgpt.engine.inference.answers import judge, label_ids, pairs_in, task_of
-from briskgpt.engine.inference.batches import likeliest
 from briskgpt.engine.inference.decode import Decoder
+from briskgpt.engine.inference.labels import likeliest
 from briskgpt.engine.inference.options import Generation
 from briskgpt.engine.inference.text import continue_all, continue_text
 from briskgpt.engine.settings import Settings
@@ -92,6 +92,43 @@ def test_the_search_of_labels_finds_what_scoring_every_label_finds(kind):
     every = np.array([[log_prob(model, prompt, ids) for ids in labels] for prompt in prompts])
     assert [k for k, _ in found] == every.argmax(1).tolist()
     np.testing.assert_allclose(np.log([p for _, p in found]), every.max(1), atol=2e-3)
+
+
+def labelled(kind):
+    model, draw = model_of(kind), random.Random(2)
+    labels = {(*draw.choices([1, 2, 3], k=draw.randint(1, 4)), 256) for _ in range(14)}
+    decoder = Decoder(model, DEVICE, torch.float32, CONTEXT)
+    return decoder, prompts_of(1, 60, 24), sorted(map(list, labels))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_draft_in_float16_picks_the_labels_that_float32_picks(kind):
+    decoder, prompts, labels = labelled(kind)
+    labels += [[4, 256], [5, 256]]
+    for rows in (p.data for p in decoder.model.model.parameters() if len(p) == 257):
+        rows[4] *= 9
+        rows[5] = rows[4] * (1 + 1e-5)  # too close for float16 to tell
+    wanted = likeliest(decoder, prompts, labels)
+    del decoder.draft
+    decoder.may_draft = True
+
+    found = likeliest(decoder, prompts, labels)
+
+    assert [k for k, _ in found] == [k for k, _ in wanted] and found != wanted
+    assert len(labels) - 1 in dict(wanted)
+    np.testing.assert_allclose(
+        *(np.log([p for _, p in each]) for each in (found, wanted)), atol=0.1
+    )
+
+
+def test_what_overflows_float16_is_asked_again():
+    decoder, prompts, labels = labelled("gpt2")
+    decoder.model.model.transformer.h[0].mlp.c_proj.bias.data[0] = 1e5
+    wanted = likeliest(decoder, prompts, labels)
+    del decoder.draft
+    decoder.may_draft = True
+
+    assert likeliest(decoder, prompts, labels) == wanted and decoder.draft
 
 
 def test_a_run_is_judged_on_labels_without_touching_its_model(tmp_path):
