@@ -71,7 +71,7 @@ def for_trained_weights(s: Settings, bundle: Bundle, data: Dataset) -> tuple[Val
     # Dropout helps a model that was trained with it, as GPT-2 was, and wrecks one that was not.
     dropout = bundle.original.get("config", {}).get("resid_pdrop") if bundle.arch == "gpt2" else 0
     if has_dropout := isinstance(dropout, float) and 0 < dropout < 1:
-        chosen["dropout"] = dropout
+        chosen["dropout"] = min(dropout, 0.1)  # more may be left over from an earlier fine-tune
         tokens = tokens if is_text else step_of(n / 128)  # with it, answers gain from more steps
     is_bold = has_dropout and is_small and not s.lora_rank  # it bears more epochs at a higher rate
     if not (s.lora_rank or s.add_tokens or bundle.task.get("labels")):
@@ -82,10 +82,11 @@ def for_trained_weights(s: Settings, bundle: Bundle, data: Dataset) -> tuple[Val
         tokens = step_of(n / 64, MUON_STEP)
         chosen["epochs"] = 8.0
         if is_bold and tokens == MUON_STEP and not s.shard:
-            chosen |= {"optimizer": "muon", "learning_rate": 1e-3, "embedding_lr_share": 0.1}
+            chosen |= {"optimizer": "muon", "learning_rate": 1e-3, "embedding_lr_share": 0.4}
+            chosen["dropout"] = 0.2  # Muon soon knows every row by heart
         elif is_bold:
             chosen["learning_rate"] = 2e-4
-        return chosen, tokens, max(128, tokens // 16)
+        return chosen, tokens, 128
     if is_text and is_bold:  # decay toward the loaded weights keeps only what the text renews
         chosen |= {"epochs": 8.0, "learning_rate": 3e-4, "decay_to_start": 0.65}
         return chosen, tokens, tokens

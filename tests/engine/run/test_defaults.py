@@ -170,6 +170,7 @@ def test_what_assumes_trained_weights_is_only_for_weights_that_we_loaded(data_of
     assert ours.dropout == 0.1 and ours.epochs <= 9
     assert not (theirs.average or theirs.decay_to_start or theirs.dropout)
     assert not gpt2_like(data_of(64_000), original={}).dropout
+    assert gpt2_like(data_of(64_000), original={"config": {"resid_pdrop": 0.2}}).dropout == 0.1
     assert not gpt2_like(data_of(5_000_000)).average
 
 
@@ -177,6 +178,8 @@ def test_a_default_never_clashes_with_a_given_setting(data_of):
     labels = {"task": {"labels": ["a", "b"]}}
 
     assert gpt2_like(data_of(300_000), **labels).optimizer == "muon"
+    assert gpt2_like(data_of(300_000), {"dropout": 0.0}, **labels).dropout == 0
+    assert gpt2_like(data_of(300_000), {"attention": "triton"}, **labels).dropout == 0
     assert gpt2_like(data_of(300_000), {"shard": True}, **labels).optimizer == "adamw"
     assert gpt2_like(data_of(300_000), {"attention": "triton"}).dropout == 0
 
