@@ -113,7 +113,7 @@ class PredictOptions:
     encoding: str = key("utf-8", "text encoding of the table")
     overwrite: bool = key(False, "move the file to write aside if it exists")
     device: str = key("auto", "auto, cpu, mps, cuda or cuda:N")
-    dtype: str = key("auto", "precision; auto: float32", among=DTYPES)
+    dtype: str = key("auto", "precision; auto: the answers of float32", among=DTYPES)
 
 
 @dataclass

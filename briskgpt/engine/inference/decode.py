@@ -225,7 +225,7 @@ class Decoder:
         self.cached = takes_cache(model)
         self.checked_length = math.inf if self.shipped else 0
         self.loops: dict[Any, StaticLoop] = {}  # only the latest is kept
-        self.may_draft = False
+        self.may_draft = False  # whether float32 was our choice, on a card that gains by float16
 
     @cached_property
     def draft(self) -> Inference | None:
@@ -235,6 +235,7 @@ class Decoder:
             return None
         if device.type == "cuda" and 2 * sum(p.nbytes for p in model.parameters()) > free_memory():
             return None
+        notice("labels are picked in float16, and close calls in float32 (see --dtype)")
         draft = Inference(rounded_copy(model, device, torch.float16), device, torch.float32)
         draft.model.lm_head.exact, draft.keeps_rows_apart = False, True
         return draft

@@ -48,7 +48,7 @@ def open_decoder(
         dtype, why = "float32", "the code is edited or not ours, and runs as it is written"
     else:
         dtype, why = choose_dtype(hw, dtype, size_of(bundle.model, "n_embd", 0))
-    reason = "" if why == "asked for" else f" ({why})"  # eval asks on the user's behalf
+    reason = "" if why == "asked for" else f" ({why})"  # `exact` asks on the user's behalf
     notice(f"model: {bundle.source}, on {hw.name} in {dtype}{reason}")
     bundle.warn_if_untrained()
     decoder = make_decoder(bundle.model, hw, dtype, compile, long_job, bundle.context)
