@@ -130,7 +130,6 @@ def score_answers(o: EvalOptions, bundle: Bundle, split: Split, device: str) -> 
     if not (pairs := list(islice(answers.pairs_in(split), 0, step * o.max_windows or None, step))):
         raise UserError(f"{split.name} is plain text. Name conversations, or drop --task.")
     decoder = open_decoder(bundle, device, o.dtype, exact=True)
-    torch.set_float32_matmul_precision("highest")
     if too_long := sum(len(prompt) + len(ids) > bundle.context + 1 for prompt, ids in pairs):
         notice(
             f"{too_long:,} of {len(pairs):,} answers, with their prompts, are longer than the "

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import tee
 
-import torch
 from tqdm import tqdm
 
 from briskgpt.commands.options import PredictOptions
@@ -51,7 +50,6 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{path} has no rows. Name a table that has.")
     added = added_columns(columns, labels)
     decoder = open_decoder(bundle, o.device, o.dtype, exact=True)
-    torch.set_float32_matmul_precision("highest")
     rows, asked = tee(read())
     found = predictions(bundle, decoder, (prompt for _, prompt in asked), labels, o.max_new_tokens)
     done = (row | answer for (row, _), answer in zip(rows, found, strict=True))

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from briskgpt.engine.attention import attend
 from briskgpt.engine.inference.decode import Decoder
 from briskgpt.engine.inference.inference import Inference
-from briskgpt.model import GPT, Llama
 from briskgpt.model.cache import Cache
 from briskgpt.model.generate import Sampling, pick
 
@@ -49,7 +48,7 @@ def batches(
 
 def longest_ragged(decoder: Decoder) -> int:
     """The longest prompt for a RaggedCache. One past it fills the device, and has a large mask."""
-    return 2048 if decoder.shipped and type(decoder.model.model) in (GPT, Llama) else 0
+    return 2048 if decoder.is_gpt_or_llama else 0
 
 
 class RaggedCache(Cache):
@@ -124,7 +123,8 @@ class RaggedCache(Cache):
         return by(q, keys, values).transpose(0, 1)[None]
 
     def _padded(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        queries = q.new_zeros(B := len(self.mask), self.T, *q.shape[1:])
+        B = len(self.mask)
+        queries = q.new_zeros(B, self.T, *q.shape[1:])
         queries[self.places] = q
         keys, values = (t.unflatten(0, (B, -1)).transpose(1, 2) for t in (keys, values))
         y = attend("efficient", queries.transpose(1, 2), keys, values, self.mask)

@@ -214,6 +214,7 @@ class Decoder:
     ) -> None:
         self.context = context or model.config.block_size
         self.shipped = samples_as_shipped(model)
+        self.is_gpt_or_llama = self.shipped and type(model) in (GPT, Llama)
         if self.shipped and rounded:
             model, dtype = rounded_copy(model, device, dtype), torch.float32  # no autocast
         self.model = Inference(model, device, dtype)
@@ -231,7 +232,7 @@ class Decoder:
     def draft(self) -> Inference | None:
         """A copy in float16, which picks among labels and leaves close calls to the model."""
         model, device = self.model.model, self.model.device
-        if not (self.may_draft and self.shipped and type(model) in (GPT, Llama)):
+        if not (self.may_draft and self.is_gpt_or_llama):
             return None
         if device.type == "cuda" and 2 * sum(p.nbytes for p in model.parameters()) > free_memory():
             return None
@@ -277,7 +278,7 @@ class Decoder:
         if (key := (samples, size, how, self.kernels)) not in self.loops:
             self.loops.clear()
             # A penalty reads a logit's sign, and the speedrun's soft cap its size.
-            model.lm_head.exact = how.repetition_penalty != 1 or type(model) not in (GPT, Llama)
+            model.lm_head.exact = how.repetition_penalty != 1 or not self.is_gpt_or_llama
             self.loops[key] = StaticLoop(self.model, *key)
         return self.loops[key]
 

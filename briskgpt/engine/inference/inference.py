@@ -78,7 +78,7 @@ class Inference:
         if self.device.type != "cuda" or torch.version.hip:
             return False
         config = self.model.config
-        D = getattr(config, "head_dim", 0) or config.n_embd // config.n_head
+        D = size_of(self.model, "head_dim", 0) or config.n_embd // config.n_head
         dtype = next(self.model.parameters()).dtype if self.dtype == torch.float32 else self.dtype
         q = torch.empty(1, 1, 8, D, dtype=dtype, device=self.device)
         return can_use_efficient_attention(SDPAParams(q, q, q, None, 0.0, True, False))

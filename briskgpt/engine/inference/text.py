@@ -6,6 +6,7 @@ from itertools import takewhile, tee
 from typing import Any, TypedDict
 
 import numpy as np
+import torch
 
 from briskgpt.data.template import Message, encode_prompt, render, stop_texts
 from briskgpt.engine.device import choose_dtype
@@ -41,10 +42,13 @@ def open_decoder(
     With `exact`, auto means float32's answers, which do not depend on the prompts beside them.
     """
     hw = open_device(device, dtype)
-    half_is_quick = hw.cuda and choose_dtype(hw, "auto", 0)[0] != "float32"
-    if exact := exact and dtype == "auto":
-        dtype = "float32"
-    if dtype == "auto" and not samples_as_shipped(bundle.model):
+    if exact:
+        torch.set_float32_matmul_precision("highest")  # not TF32
+    may_draft = False
+    if dtype == "auto" and exact:
+        may_draft = hw.cuda and choose_dtype(hw, "auto", 0)[0] != "float32"
+        dtype, why = "float32", "asked for"
+    elif dtype == "auto" and not samples_as_shipped(bundle.model):
         dtype, why = "float32", "the code is edited or not ours, and runs as it is written"
     else:
         dtype, why = choose_dtype(hw, dtype, size_of(bundle.model, "n_embd", 0))
@@ -52,7 +56,7 @@ def open_decoder(
     notice(f"model: {bundle.source}, on {hw.name} in {dtype}{reason}")
     bundle.warn_if_untrained()
     decoder = make_decoder(bundle.model, hw, dtype, compile, long_job, bundle.context)
-    decoder.may_draft = exact and half_is_quick
+    decoder.may_draft = may_draft
     return decoder
 
 
