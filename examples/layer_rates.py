@@ -1,6 +1,7 @@
 """A learning rate for each layer: the top block gets all of it, and each one below a little less.
 
 It is meant for fine-tuning, where the lower layers already know most of what they need.
+--layer_lr_decay does much the same; this shows how to make groups of your own.
 In a fork: edit `parameter_groups` in briskgpt/engine/optim.py, or add a method of that name.
 """
 

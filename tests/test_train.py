@@ -35,10 +35,13 @@ def test_grouping_the_sequences_does_not_change_the_losses(train_tiny, engine):
 
 
 @ENGINES
-@pytest.mark.parametrize("more", ["--dropout=0.2", "--optimizer=muon", "--arch=llama"])
+@pytest.mark.parametrize(
+    "more", ["--dropout=0.2", "--optimizer=muon --layer_lr_decay=0.5", "--arch=llama"]
+)
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(train_tiny, engine, more):
-    whole = train_tiny(engine, more, out="whole")
-    assert_same_bits(resume(train_tiny(engine, more, "--max_iters=4"), "--max_iters=6"), whole)
+    flags = engine, *more.split()
+    whole = train_tiny(*flags, out="whole")
+    assert_same_bits(resume(train_tiny(*flags, "--max_iters=4"), "--max_iters=6"), whole)
 
 
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])

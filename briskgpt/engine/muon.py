@@ -12,8 +12,6 @@ from torch import Tensor
 
 from briskgpt.engine.device import has_bf16
 
-MOMENTUM = 0.95
-
 
 def orthogonalise(x: Tensor) -> Tensor:
     """About U @ V.T for each x = U @ S @ V.T of a stack, by five Newton-Schulz steps."""
@@ -28,9 +26,11 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, params: Any, weight_decay: float, lr: float = 0.0) -> None:
+    def __init__(
+        self, params: Any, weight_decay: float, lr: float = 0.0, momentum: float = 0.95
+    ) -> None:
         """With lr=0 it takes the schedule's learning rate."""
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": MOMENTUM}
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         super().__init__(params, defaults | {"capturable": True})
         for group in self.param_groups:
             for p in group["params"]:
@@ -38,24 +38,26 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        stacks: dict[Any, dict[Any, Any]] = defaultdict(dict)  # a stack may span several groups
         for group in self.param_groups:
-            self.step_group(group)
+            for p in group["params"]:
+                if p.grad is not None:
+                    stacks[p.shape, group["weight_decay"], group["momentum"]][p] = group["lr"]
+        for (_, weight_decay, momentum), rates in stacks.items():
+            self._update(rates, weight_decay, momentum)
 
-    def step_group(self, group: dict[str, Any]) -> None:
-        by_shape = defaultdict(list)
-        for p in group["params"]:
-            if p.grad is not None:
-                by_shape[p.shape].append(p)
-        for params in by_shape.values():
-            self._update(params, group["lr"], group["weight_decay"], group["momentum"])
-
-    def _update(self, params: list[Any], lr: Any, weight_decay: float, momentum: float) -> None:
+    def _update(self, rates: dict[Any, Any], weight_decay: float, momentum: float) -> None:
+        """`rates` has each matrix with its learning rate: a number or, in a graph, a tensor."""
+        params = list(rates)
         grads = [p.grad for p in params]
         buffers = [self.state[p]["momentum_buffer"] for p in params]
         torch._foreach_lerp_(buffers, grads, 1 - momentum)
         nesterov = torch.stack(torch._foreach_lerp(grads, buffers, momentum))
+        lr = nesterov.new_empty(len(params), 1, 1)
+        for place, rate in zip(lr, rates.values(), strict=True):
+            place.fill_(rate)
         # Scaled to the size of an AdamW update, so one learning rate serves both.
         scale = lr * 0.2 * max(params[0].shape) ** 0.5
-        updates = nesterov.copy_(orthogonalise(nesterov)).mul_(scale)
-        torch._foreach_mul_(params, 1 - lr * weight_decay)
+        updates = torch.mul(orthogonalise(nesterov), scale, out=nesterov)
+        torch._foreach_mul_(params, (1 - lr * weight_decay).unbind())
         torch._foreach_sub_(params, updates.unbind())

@@ -35,7 +35,8 @@ def make_optimizers(model: nn.Module, s: Settings) -> Optimizers:
     hidden = {p for p in blocks_of(model).parameters() if p.dim() == 2}
     taken = [g | {"params": [p for p in g["params"] if p in hidden]} for g in groups]
     left = [g | {"params": [p for p in g["params"] if p not in hidden]} for g in groups]
-    return [Muon([g for g in taken if g["params"]], s.weight_decay), adamw(left)]
+    muon = Muon([g for g in taken if g["params"]], s.weight_decay, momentum=s.muon_momentum)
+    return [muon, adamw(left)]
 
 
 def parameter_groups(model: Any) -> list[dict[str, Any]]:
@@ -69,11 +70,15 @@ def learning_rate(s: Settings, step: int) -> float:
 
 
 def set_learning_rate(optimizers: Optimizers, lr: float, s: Settings) -> None:
-    """A group that was given its own rate keeps its ratio to --learning_rate."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            if "lr_scale" not in group:
-                has_own = optimizer.defaults["lr"] or group["lr"]
-                scales = has_own and s.learning_rate
-                group["lr_scale"] = float(group["lr"]) / s.learning_rate if scales else 1.0
+            group["lr_scale"] = lr_scale(optimizer, group, s)
             group["lr"] = lr * group["lr_scale"]
+
+
+def lr_scale(optimizer: torch.optim.Optimizer, group: dict[str, Any], s: Settings) -> Any:
+    """A group that was given its own rate keeps its ratio to --learning_rate."""
+    if "lr_scale" in group:
+        return group["lr_scale"]
+    has_own = optimizer.defaults["lr"] or group["lr"]
+    return float(group["lr"]) / s.learning_rate if has_own and s.learning_rate else 1.0

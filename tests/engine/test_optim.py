@@ -39,11 +39,16 @@ def test_any_schedule_rises_and_then_falls_to_min_lr(warmup, decay, schedule):
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_muon_is_torchs():
     torch.manual_seed(0)
-    first = [torch.randn(shape) for shape in [(16, 48), (16, 48), (48, 16), (24, 24)]]
+    first = [torch.randn(shape) for shape in [(16, 48)] * 4 + [(48, 16), (24, 24)]]
     ours, theirs = ([torch.nn.Parameter(p.clone()) for p in first] for _ in range(2))
-    muon = Muon(ours, weight_decay=0.1)
-    muon.param_groups[0]["lr"] = 0.02
-    reference = torch.optim.Muon(theirs, 0.02, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+
+    def groups(params):  # the first two share a stack
+        own = [{"lr": 0.005}, {}, {"momentum": 0.5}, {"weight_decay": 0.0}, {}, {}]
+        return [{"params": [p]} | options for p, options in zip(params, own, strict=True)]
+
+    options = {"lr": 0.02, "weight_decay": 0.1, "momentum": 0.8}
+    muon = Muon(groups(ours), **options)
+    reference = torch.optim.Muon(groups(theirs), **options, adjust_lr_fn="match_rms_adamw")
 
     for _ in range(5):
         for a, b in zip(ours, theirs, strict=True):

@@ -65,11 +65,7 @@ def update(optimizers: list[Any], model: nn.Module, limit: float) -> Tensor | No
     divisor = ((norm + 1e-6) / limit).clamp(min=1).float() if limit else None
     for optimizer, group, params in groups:
         gradients = [grads[id(p)] for p in params]
-        if type(optimizer) is Muon:
-            if divisor is not None:
-                torch._foreach_div_(gradients, divisor)
-            optimizer.step_group(group)
-        else:
+        if type(optimizer) is not Muon:
             names = "exp_avg", "exp_avg_sq", "step"
             found = states(optimizer, params)
             means, squares, steps = ([state[name] for state in found] for name in names)
@@ -79,6 +75,12 @@ def update(optimizers: list[Any], model: nn.Module, limit: float) -> Tensor | No
             lists: Any = params, gradients, means, squares, [], steps
             halves = ([each[i::2] for each in lists] for i in range(min(2, len(params))))
             together(*(partial(adamw, *half, **options) for half in halves))  # no idle tails
+        elif divisor is not None:
+            torch._foreach_div_(gradients, divisor)
+    for optimizer in optimizers:
+        if type(optimizer) is Muon:
+            optimizer.step()
+    for *_, params in groups:
         for p in params:
             p.grad = None
     return norm

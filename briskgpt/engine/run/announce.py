@@ -29,7 +29,7 @@ REPORT = "briskgpt.engine.monitor.report"
 # What defaults.py may choose, beside the model's shape.
 CHOSEN = """block_size batch_size gradient_accumulation_steps epochs max_iters learning_rate min_lr
 warmup_iters lr_decay_iters eval_interval eval_iters dropout recut embedding_lr_share decay_to_start
-average optimizer question answer""".split()
+layer_lr_decay average optimizer muon_momentum question answer""".split()
 
 
 def resuming(s: Settings, stored: dict[str, Any], changed: dict[str, Any]) -> None:

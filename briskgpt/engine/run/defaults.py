@@ -39,7 +39,7 @@ def with_steps(s: Settings, given: Values, bundle: Bundle, data: Dataset, loaded
         T = max(n for n in lengths if n <= s.block_size)  # a row is a pair
         tokens = given.get("block_size", T) * min(32, max(4, len(data.train.spans or ()) // 32))
     elif loaded:
-        more, tokens, T = for_trained_weights(s, bundle, data)
+        more, tokens, T = for_trained_weights(s, given, bundle, data)
         chosen |= more
     if s.shard:
         chosen |= {"average": False, "decay_to_start": 0.0, "optimizer": "adamw"}
@@ -59,7 +59,9 @@ def with_steps(s: Settings, given: Values, bundle: Bundle, data: Dataset, loaded
     return replace(s, eval_iters=eval_iters, **unless_given(chosen, given))
 
 
-def for_trained_weights(s: Settings, bundle: Bundle, data: Dataset) -> tuple[Values, int, int]:
+def for_trained_weights(
+    s: Settings, given: Values, bundle: Bundle, data: Dataset
+) -> tuple[Values, int, int]:
     """What pays for this kind of data, with the tokens in a step and in a sequence."""
     n, is_text = len(data.train), data.train.mask is None
     is_small = sum(p.numel() for p in bundle.model.parameters()) <= SMALL_MODEL
@@ -75,17 +77,19 @@ def for_trained_weights(s: Settings, bundle: Bundle, data: Dataset) -> tuple[Val
         tokens = tokens if is_text else step_of(n / 128)  # with it, answers gain from more steps
     is_bold = has_dropout and is_small and not s.lora_rank  # it bears more epochs at a higher rate
     if not (s.lora_rank or s.add_tokens or bundle.task.get("labels")):
-        # Most forgetting is in the embeddings: see tuning.slow_embeddings.
+        # Most forgetting is in the embeddings: see tuning.slow_layers.
         chosen["embedding_lr_share"] = 0.03 if is_bold and is_text else 0.1
 
     if bundle.task.get("labels"):  # accuracy still rises long after the loss has turned
         tokens = step_of(n / 64, MUON_STEP)
         chosen["epochs"] = 8.0
-        if is_bold and tokens == MUON_STEP and not s.shard:
-            chosen |= {"optimizer": "muon", "learning_rate": 1e-3, "embedding_lr_share": 0.4}
+        if is_bold:  # a high rate suits only the top blocks: see tuning.slow_layers
+            chosen |= {"learning_rate": 6e-4, "layer_lr_decay": 0.8, "embedding_lr_share": 0.3}
+        optimizer = given.get("optimizer", "muon" if tokens == MUON_STEP else "adamw")
+        if is_bold and optimizer == "muon" and not s.shard:
+            chosen |= {"optimizer": "muon", "learning_rate": 3e-3, "embedding_lr_share": 0.1}
+            chosen["muon_momentum"] = 0.8  # a few hundred steps call for a short memory
             chosen["dropout"] = 0.2  # Muon soon knows every row by heart
-        elif is_bold:
-            chosen["learning_rate"] = 2e-4
         return chosen, tokens, 128
     if is_text and is_bold:  # decay toward the loaded weights keeps only what the text renews
         chosen |= {"epochs": 8.0, "learning_rate": 3e-4, "decay_to_start": 0.65}

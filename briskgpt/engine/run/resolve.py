@@ -23,7 +23,7 @@ SMALL_SET = 100_000_000  # tokens; past this a fine-tune is more like pretrainin
 RECIPE = {"batch_size", "gradient_accumulation_steps", "max_iters", "learning_rate"}
 ONE_OFF = ("out_dir", "init_from", "overwrite", "eval_only", "profile")  # a resume drops them
 FIXED = """optimizer objective depth lora_rank lora_alpha lora_targets add_tokens embedding_lr_share
-average decay_to_start""".split()
+layer_lr_decay average decay_to_start""".split()
 
 
 def saved(stored: Values) -> Values:

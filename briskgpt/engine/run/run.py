@@ -44,7 +44,8 @@ SAMPLE_EVERY = 60.0  # seconds, at the least, between samples in mid-run
 READ_ONCE = """out_dir init_from epochs eval_iters dataset val_dataset exclude encoding field
 val_fraction block_size arch n_layer n_head n_kv_head n_embd dropout bias lora_rank lora_alpha
 optimizer weight_decay beta1 beta2 device dtype compile fast micro_batch_size shard fp8
-recut embedding_lr_share average question answer mix objective""".split()
+recut embedding_lr_share layer_lr_decay muon_momentum average question answer mix
+objective""".split()
 Thing = TypeVar("Thing")
 
 

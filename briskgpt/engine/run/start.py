@@ -25,7 +25,7 @@ from briskgpt.engine.run import announce, folder, inputs, pace, record, resolve,
 from briskgpt.engine.run.retry import make_engine
 from briskgpt.engine.run.snapshot import restore_optimizers
 from briskgpt.engine.run.state import RunState
-from briskgpt.engine.run.tuning import set_dropout, slow_embeddings
+from briskgpt.engine.run.tuning import set_dropout, slow_layers
 from briskgpt.engine.settings import Settings
 from briskgpt.engine.shipped import as_shipped
 from briskgpt.errors import UserError
@@ -106,7 +106,7 @@ class Job:
         bundle.edited = not as_shipped(bundle.model)  # before an engine adds hooks of its own
         plan, self.peak, self.seconds = make_plan(self.hw, s, self.given, self.state, bundle.model)
         engine = make_engine(bundle.model, s, parallel.one_plan(plan, s, data.fingerprint), self.hw)
-        slow_embeddings(engine)
+        slow_layers(engine)
         if self.stored:
             restore_optimizers(engine, self.stored, self.changed)
         if s.deterministic:  # the grouping decides the rounding, so a resumed run needs the same

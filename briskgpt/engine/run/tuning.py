@@ -1,12 +1,15 @@
 """Things that make a fine-tune better, and forget less. defaults.py says when each is used."""
 
 import copy
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from briskgpt.engine.optim import lr_scale
 from briskgpt.engine.plain import Engine
+from briskgpt.model.parts import blocks_of
 
 
 def set_dropout(model: Any, share: float) -> None:
@@ -17,20 +20,28 @@ def set_dropout(model: Any, share: float) -> None:
             layer.p = share
 
 
-def slow_embeddings(engine: Engine) -> None:
-    """Give the embeddings and the head their share of the rate, in parameter groups of their own.
+def slow_layers(engine: Engine) -> None:
+    """Give the lower blocks and the embeddings their share of the rate, in groups of their own.
 
+    The lower a block is, the more general is what it knows, and the less a new task should move it.
     AdamW moves the row of every token that the text lacks at the full rate, and all the same way.
     """
-    model, share = engine.model, engine.s.embedding_lr_share
-    layers = [m for n, m in model.named_modules() if isinstance(m, nn.Embedding) or "lm_head" in n]
-    rows = {p for layer in layers for p in layer.parameters(recurse=False)}
-    for optimizer in engine.optimizers if share != 1 else ():
+    model, s = engine.model, engine.s
+    from_the_top = enumerate(reversed(blocks_of(model)))
+    shares = {p: s.layer_lr_decay**n for n, block in from_the_top for p in block.parameters()}
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding) or "lm_head" in name:
+            shares |= dict.fromkeys(layer.parameters(recurse=False), s.embedding_lr_share)
+    for optimizer in engine.optimizers:
         for group in list(optimizer.param_groups):
-            if moved := [p for p in group["params"] if p in rows]:
-                group["params"] = [p for p in group["params"] if p not in rows]
-                rates = {key: group[key] * share for key in ("lr", "lr_scale") if key in group}
-                optimizer.add_param_group(group | rates | {"params": moved})
+            by_share = defaultdict(list)
+            for p in group["params"]:
+                by_share[shares.get(p, 1)].append(p)
+            group["params"] = by_share.pop(1, [])
+            for share, params in by_share.items():
+                scale = lr_scale(optimizer, group, s) * share
+                slower = {"params": params, "lr": group["lr"] * share, "lr_scale": scale}
+                optimizer.add_param_group(group | slower)
 
 
 class Copies:

@@ -11,8 +11,10 @@ from conftest import DEVICE, needs_gpu, tiny_model
 from edits import mlp_of
 from engines import GPU, batch, engine_for, unedited
 
+from briskgpt.engine.fast.adamw import is_shipped
 from briskgpt.engine.fast.graph import Graphed
 from briskgpt.engine.optim import make_optimizers
+from briskgpt.engine.run.tuning import slow_layers
 from briskgpt.model import speedrun
 from briskgpt.train import train_step
 
@@ -59,9 +61,10 @@ BATCHES = {
 }
 
 
-def figures(fast, change=id, of_batch=lambda *batch: batch, arch="gpt2"):
+def figures(fast, change=id, of_batch=lambda *batch: batch, arch="gpt2", **settings):
     """Of ten steps, with the change after the fifth."""
-    engine, seen = engine_for(tiny_model(arch), fast, learning_rate=1e-2), []
+    engine, seen = engine_for(tiny_model(arch), fast, learning_rate=1e-2, **settings), []
+    slow_layers(engine)
     step = engine.capture(train_step)
     engine.set_lr(1e-2)
     for i in range(10):
@@ -84,6 +87,21 @@ def test_a_change_in_mid_run_takes_effect(name):
 
     torch.testing.assert_close(figures(True, **how), wanted, rtol=5e-3, atol=0)
     assert not wanted.allclose(figures(False), rtol=1e-2)
+
+
+@unedited
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_optimizers_as_shipped_may_be_recorded(optimizer):
+    assert all(map(is_shipped, engine_for(tiny_model(), optimizer=optimizer).optimizers))
+
+
+@unedited
+def test_each_matrix_of_a_muon_stack_follows_its_own_groups_rate():
+    settings, change = {"optimizer": "muon", "layer_lr_decay": 0.2}, CHANGES["a group's rate"]
+    wanted = figures(False, change, **settings)
+
+    torch.testing.assert_close(figures(True, change, **settings), wanted, rtol=1e-2, atol=0)
+    assert not wanted.allclose(figures(False, **settings), rtol=3e-2)
 
 
 @needs_gpu

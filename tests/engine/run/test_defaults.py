@@ -182,6 +182,26 @@ def test_a_default_never_clashes_with_a_given_setting(data_of):
     assert gpt2_like(data_of(300_000), {"attention": "triton"}, **labels).dropout == 0
     assert gpt2_like(data_of(300_000), {"shard": True}, **labels).optimizer == "adamw"
     assert gpt2_like(data_of(300_000), {"attention": "triton"}).dropout == 0
+    adamw = gpt2_like(data_of(300_000), {"optimizer": "adamw"}, **labels)
+    assert adamw.learning_rate == gpt2_like(data_of(30_000), **labels).learning_rate
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_lower_block_moves_by_its_share_of_the_step(base, tmp_path, optimizer, fast):
+    def moved(out, **settings):
+        settings |= dict(max_iters=1, learning_rate=0.01, decay_lr=False, average=False)
+        settings |= dict(optimizer=optimizer, fast=fast, eval_iters=0, sample_tokens=0)
+        tuned = briskgpt.fit(base, ["Words to learn. " * 9], out_dir=tmp_path / out, **settings)
+        before, after = (briskgpt.load(each).model.state_dict() for each in (base, tuned))
+        return {name: after[name] - before[name] for name in before}
+
+    whole, slowed = moved("whole"), moved("slowed", layer_lr_decay=0.25)
+
+    assert any(".h.0." in name and step.any() for name, step in whole.items())
+    for name, step in whole.items():
+        share = 0.25 if ".h.0." in name else 1  # of two blocks
+        torch.testing.assert_close(slowed[name], share * step, rtol=0, atol=1e-6)
 
 
 def test_the_mean_and_the_decay_toward_the_start_follow_their_formulas(base, tmp_path):
