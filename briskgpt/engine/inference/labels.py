@@ -22,7 +22,7 @@ from briskgpt.engine.inference.batches import (
 from briskgpt.engine.inference.decode import Decoder
 from briskgpt.engine.inference.inference import Inference
 
-CLOSE = 0.25  # in log-probability, which float16 moves by up to 0.02 in GPT-2 and 0.07 in SmolLM2
+CLOSE = 0.25  # in log-probability, which float16 moves by some 0.02 in GPT-2 and 0.07 in SmolLM2
 
 
 def likeliest(decoder: Decoder, prompts: list[Ids], labels: list[Ids]) -> list[tuple[int, float]]:
