@@ -5,6 +5,7 @@ own groups and state, so `optimizer.step()` can take over at any time.
 """
 
 import sys
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -53,34 +54,38 @@ def update(optimizers: list[Any], model: nn.Module, limit: float) -> Tensor | No
     """Returns the gradient's norm. Unless the optimizers have just the model's parameters, None."""
     own = (p for module in modules_of(model) for p in module._parameters.values() if p is not None)
     grads = {id(p): p.grad for p in own if p.grad is not None}
-    groups = [
-        (optimizer, group, params)
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        if (params := [p for p in group["params"] if p.grad is not None])
-    ]
-    if not grads or sorted(grads) != sorted(id(p) for *_, params in groups for p in params):
+    params = _with_gradients(group for each in optimizers for group in each.param_groups)
+    if not grads or sorted(grads) != sorted(map(id, params)):
         return None
     norm = torch.stack(torch._foreach_norm(list(grads.values()))).norm()
     divisor = ((norm + 1e-6) / limit).clamp(min=1).float() if limit else None
-    for optimizer, group, params in groups:
-        gradients = [grads[id(p)] for p in params]
-        if type(optimizer) is not Muon:
-            names = "exp_avg", "exp_avg_sq", "step"
-            found = states(optimizer, params)
-            means, squares, steps = ([state[name] for state in found] for name in names)
-            options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
-            options |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
-            options |= {"fused": True, "grad_scale": divisor, "amsgrad": False}
-            lists: Any = params, gradients, means, squares, [], steps
-            halves = ([each[i::2] for each in lists] for i in range(min(2, len(params))))
-            together(*(partial(adamw, *half, **options) for half in halves))  # no idle tails
-        elif divisor is not None:
-            torch._foreach_div_(gradients, divisor)
     for optimizer in optimizers:
-        if type(optimizer) is Muon:
-            optimizer.step()
-    for *_, params in groups:
-        for p in params:
-            p.grad = None
+        step = _step_muon if type(optimizer) is Muon else _step_adamw
+        step(optimizer, divisor)
+    for p in params:
+        p.grad = None
     return norm
+
+
+def _with_gradients(groups: Iterable[dict[str, Any]]) -> list[Any]:
+    return [p for group in groups for p in group["params"] if p.grad is not None]
+
+
+def _step_muon(optimizer: Any, divisor: Tensor | None) -> None:
+    if divisor is not None and (params := _with_gradients(optimizer.param_groups)):
+        torch._foreach_div_([p.grad for p in params], divisor)
+    optimizer.step()
+
+
+def _step_adamw(optimizer: Any, divisor: Tensor | None) -> None:
+    for group in optimizer.param_groups:
+        params = _with_gradients([group])
+        names = "exp_avg", "exp_avg_sq", "step"
+        found = states(optimizer, params)
+        means, squares, steps = ([state[name] for state in found] for name in names)
+        options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
+        options |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
+        options |= {"fused": True, "grad_scale": divisor, "amsgrad": False}
+        lists: Any = params, [p.grad for p in params], means, squares, [], steps
+        halves = ([each[i::2] for each in lists] for i in range(min(2, len(params))))
+        together(*(partial(adamw, *half, **options) for half in halves))  # no idle tails

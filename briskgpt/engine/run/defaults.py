@@ -42,7 +42,7 @@ def with_steps(s: Settings, given: Values, bundle: Bundle, data: Dataset, loaded
         more, tokens, T = for_trained_weights(s, given, bundle, data)
         chosen |= more
     if s.shard:
-        chosen |= {"average": False, "decay_to_start": 0.0, "optimizer": "adamw"}
+        chosen |= {"average": False, "decay_to_start": 0.0}
     if s.attention == "triton":
         chosen["dropout"] = 0.0
     if "max_iters" in given:

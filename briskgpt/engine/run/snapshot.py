@@ -25,8 +25,12 @@ State = dict[str, Any]
 PLAIN = Tensor | int | float | complex | str | bytes | None | np.generic | set
 PLAIN |= torch.dtype | torch.Size | torch.device
 OF_THE_MACHINE = ("fused", "foreach", "capturable")
-FROM_SETTINGS = {"weight_decay": "weight_decay", "beta1": "betas", "beta2": "betas"}
-FROM_SETTINGS |= {"muon_momentum": "momentum"}
+FROM_SETTINGS = {
+    "weight_decay": "weight_decay",
+    "beta1": "betas",
+    "beta2": "betas",
+    "muon_momentum": "momentum",
+}
 
 
 def _trained_by(optimizer: Optimizer) -> list[Tensor]:
